@@ -1,8 +1,12 @@
 """What released versions stored still opens. Nothing under tests/stored/N is ever rewritten."""
 
 import json
+import os
+import pickle
 import shutil
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +22,35 @@ FORMATS = sorted(path.name for path in STORED.glob("[0-9]*"))
 def stored(request, user):
     shutil.copytree(STORED / request.param, user.home, dirs_exist_ok=True)
     return user
+
+
+@pytest.fixture
+def release_queue(slurm_user):
+    """Call it with a name to queue that job of release 0.1.0 again, and get its ended run.
+
+    Scripts and pickles hold absolute paths, all under one folder. It is replaced by one whose path
+    is as long, so that pickles stay valid.
+    """
+    then = b"/tmp/hpcseq-released"
+    with tempfile.TemporaryDirectory(prefix="hpcseq-", dir="/tmp") as now:
+        assert len(now) == len(then)
+        shutil.copytree(STORED / "1/queued", now, dirs_exist_ok=True)
+        for file in filter(Path.is_file, Path(now).rglob("*")):
+            file.write_bytes(file.read_bytes().replace(then, os.fsencode(now)))
+        Path(now, "env").symlink_to(sys.prefix)
+        slurm_user.env["HPCSEQ_ROOT"] = f"{now}/runs"
+
+        def queue(name):
+            scripts = Path(now).glob("runs/.jobs/*/*_submission.sh")
+            [script] = [each for each in scripts if f"--job-name={name}\n" in each.read_text()]
+            job = slurm_user.shell("sbatch", "--parsable", "--hold", script)
+            handover = script.parent / "handover/handover.json"
+            handover.write_text(json.dumps(json.loads(handover.read_text()) | {"job": job}))
+            slurm_user.shell("scontrol", "release", job)
+            return slurm_user.wait({"id": name})
+
+        yield queue
+        slurm_user.assert_nothing_is_left()
 
 
 def losses(rows):
@@ -45,6 +78,31 @@ def test_a_stored_checkpoint_of_the_worker_api_resumes_exactly(stored):
     train("whole")
     resumed, whole = (losses(curve({"dir": stored.home / each})) for each in ("counter", "whole"))
     assert resumed == pytest.approx(whole, rel=1e-4)
+
+
+def test_a_stored_sharded_checkpoint_resumes(user):
+    shutil.copytree(STORED / "1/sharded", user.home / "sharded")
+    user.env["HPCSEQ_RUN_DIR"] = "sharded"
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    said = user.shell(sys.executable, *torchrun, "--nproc-per-node=2", STORED / "sharded.py", "6")
+    assert said == "hpcseq: resuming from step 3"
+    expected = json.loads((STORED / "1/sharded-losses.json").read_text())
+    assert losses(curve({"dir": user.home / "sharded"})) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_job_that_was_queued_before_an_upgrade_completes(slurm_user, release_queue):
+    upgraded = slurm_user.write("site/hpcseq-9.dist-info/METADATA", "Name: hpcseq\nVersion: 9\n")
+    slurm_user.env["PYTHONPATH"] = str(upgraded.parents[1])
+    run = release_queue("queued")
+    logs = [slurm_user("logs", run["id"], "--rank", rank).stdout for rank in (0, 1)]
+    assert [log.splitlines()[-1] for log in logs] == ["0 2 2 yes", "1 2 2 yes"]
+    assert "hpcseq is 9 here but was 0.1.0 at submission" in logs[0]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the pickle holds bytecode of 3.11")
+def test_a_hydra_job_that_was_queued_before_an_upgrade_returns_its_value(release_queue):
+    [result] = Path(release_queue("app")["dir"]).glob("hydra-result-*.pkl")
+    assert pickle.loads(result.read_bytes()).return_value == 42
 
 
 def test_a_newer_run_is_refused_by_name(stored):

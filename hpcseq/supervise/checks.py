@@ -71,14 +71,15 @@ def refusal(findings: Sequence[Finding]) -> Failure | None:
 
 
 def same_versions(submitted: Mapping[str, str]) -> Finding:
+    """Warn of changed versions. An upgrade or a `module load` is no reason to fail a run."""
     here = versions()
-    for name, version in submitted.items():
-        if here.get(name, version) != version:
-            return Finding(
-                "error",
-                f"{name} is {here[name]} here but was {version} at submission; "
-                "restore it, or accept the change with `hpcseq resume`",
-            )
+    changes = [
+        f"{name} is {here[name]} here but was {version} at submission"
+        for name, version in submitted.items()
+        if here.get(name, version) != version
+    ]
+    if changes:
+        return Finding("warning", "; ".join([*changes, "results may differ"]))
     return Finding("ok", f"Python {here['python']} and the packages match the submitter's")
 
 

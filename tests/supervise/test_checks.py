@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import pytest
 
 from hpcseq.supervise import checks
@@ -33,11 +30,7 @@ def test_a_job_that_asked_for_gpus_does_not_fall_back_to_the_cpu(slurm_user):
     assert "GPUs" in slurm_user.why(run)[0]["message"]
 
 
-def test_packages_that_changed_since_submission_stop_the_run_until_it_is_resumed(slurm_user):
-    run = slurm_user.start("cluster=slurm", "cluster.sbatch.hold=true", "--", "true")
-    record = Path(run["dir"], "submissions/1/submission.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"versions": {"torch": "1.0"}}))
-    slurm_user.shell("scontrol", "release", run["job_id"])
-    slurm_user.wait(run, code=1)
-    assert "but was 1.0 at submission" in slurm_user.why(run)[0]["message"]
-    slurm_user("resume", run["id"], "cluster.sbatch.hold=false", "--wait")
+def test_a_setup_that_changes_a_package_gets_a_warning(user):
+    user.write("site/numpy-1.0.dist-info/METADATA", "Name: numpy\nVersion: 1.0\n")
+    run = user.run(f"cluster.setup=['export PYTHONPATH={user.home}/site']", "--", "true")
+    assert "warning: numpy is 1.0 here but was " in user("logs", run["id"]).stdout

@@ -1,0 +1,3 @@
+import os
+
+print(*(os.environ[name] for name in ("RANK", "WORLD_SIZE", "OMP_NUM_THREADS", "FROM_SETUP")))
