@@ -13,6 +13,7 @@ from hpcseq.config.trainer import Data, Optim, Train
 FATAL_CAUSES = ("exception", "exit", "out_of_memory")
 MAX_RANKS = 16_384
 MAX_NAME_LENGTH = 200
+_INTERFACE = re.compile(r"[A-Za-z_][\w.:-]{0,14}", re.ASCII)  # Linux allows 15 characters
 
 # Options that decide a job's shape, or that restarts rely on, and the key to use instead.
 _OWN_SBATCH_OPTIONS = {
@@ -46,6 +47,7 @@ class Cluster:
     setup: list[str] = field(default_factory=list)  # shell lines run before the keepers start
     prefix: list[str] = field(default_factory=list)  # words before each rank's command
     env: dict[str, Any] = field(default_factory=dict)  # further variables for the ranks
+    interface: str | None = None  # the network interface over which ranks meet; found if unset
     max_parallel: int | None = None  # runs of one sweep that may run at once
     sbatch: dict[str, Any] = field(default_factory=dict)  # further options; true for a flag
 
@@ -70,6 +72,11 @@ class Cluster:
         if self.kind not in ("local", "slurm"):
             raise UsageError(f"cluster.kind={self.kind!r} is unknown; use local or slurm")
         at_least("cluster.max_parallel", self.max_parallel, 1)
+        if self.interface is not None and not _INTERFACE.fullmatch(self.interface):
+            raise UsageError(
+                f"cluster.interface={self.interface!r} is not the name of one network interface; "
+                "give one as `ip link` shows it on the nodes, such as ib0"
+            )
         for name, value in self.env.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name) or not isinstance(value, str | int | float):
                 raise UsageError(f"cluster.env.{name} is no variable; write NAME: text or a number")

@@ -20,6 +20,9 @@ from hpcseq.supervise import job_script
 
 # After one keeper has exited, srun gives the rest this long, so a stuck one can't hold the job.
 _STRAGGLERS_S = 30
+# With OOMKillStep, one rank's lack of memory kills every keeper, and reads as a lost node. This
+# beats the site's setting and sbatch's option. Unlike srun's flag, it is harmless before 24.11.
+_SPARE_KEEPERS = "export SLURM_OOM_KILL_STEP=0"
 _FIXED_OPTIONS = ("array", "error", "no-requeue", "open-mode", "output", "requeue", "signal")
 # Options whose SBATCH_ variable has another name.
 _VARIABLE_NAMES = {"time": "timelimit", "mem": "mem-per-node", "array": "array-inx"}
@@ -69,7 +72,7 @@ def _parameters(config: Config, asked: sbatch.Options, batch: Batch, size: int) 
         "map_count": size if size > 1 else None,
         "array_parallelism": config.cluster.max_parallel or size,
         "stderr_to_stdout": True,
-        "setup": job_script.setup(config.cluster.setup) or None,
+        "setup": [*job_script.setup(config.cluster.setup), _SPARE_KEEPERS],
         "srun_args": [
             f"--cpus-per-task={config.resources.cpus_per_proc}",  # not inherited in 22.05 and 23.02
             f"--chdir={batch.dir}",  # `-m` would let the user's modules shadow Python's own

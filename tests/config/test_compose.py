@@ -116,6 +116,8 @@ def test_a_yml_file_is_read_and_listed():
         ("model.heads=7", "does not divide"),
         ("cluster.sbatch.nodes=2", "use resources.nodes"),
         ("cluster.sbatch.clusters=other", "export SLURM_CLUSTERS"),
+        ("cluster.interface='ib0,ib1'", "one network interface"),
+        ("cluster.interface=10.0.0.1", "one network interface"),
         ("cluster.partition='a\nb'", "one line of text"),
         ("name=${nowhere}", "nowhere"),
         ("name=größe", "quote a value"),

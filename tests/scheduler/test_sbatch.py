@@ -22,3 +22,9 @@ def test_a_run_waits_for_drained_nodes_but_not_for_nodes_that_do_not_exist(slurm
     finally:
         slurm_user.shell("scontrol", "update", "NodeName=n3", "State=RESUME")
     assert [slurm_user.wait(run)] == slurm_user.json("status")
+
+
+def test_running_out_of_memory_never_kills_the_whole_step(slurm_user):
+    site = "cluster.setup=['export SLURM_OOM_KILL_STEP=1']"
+    run = slurm_user.run("cluster=slurm", site, "--", "printenv", "SLURM_OOM_KILL_STEP")
+    assert slurm_user("logs", run["id"]).stdout == "0\n"
