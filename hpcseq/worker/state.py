@@ -10,6 +10,7 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_with_pat
 
 from hpcseq.runs.checkpoints import OBJECTS_FILE, SHARDS_DIR
 from hpcseq.worker.group import Peers
+from hpcseq.worker.mapped_file import MappedFile
 
 
 class Stateful(Protocol):
@@ -18,7 +19,18 @@ class Stateful(Protocol):
 
 
 def load(objects: Mapping[str, Stateful], folder: Path, peers: Peers) -> None:
-    states = read(folder / OBJECTS_FILE)
+    """Restore the objects from a checkpoint, with no second copy of their state in host memory."""
+    file = MappedFile(folder / OBJECTS_FILE)
+    try:
+        states = file.load()
+    except RuntimeError:  # not every file system or tensor subclass allows it; other errors recur
+        states = read(folder / OBJECTS_FILE)
+    _restore(objects, states, folder, peers)
+    del states
+    file.release()
+
+
+def _restore(objects: Mapping[str, Stateful], states: Any, folder: Path, peers: Peers) -> None:
     if missing := objects.keys() - states.keys():
         raise KeyError(f"{folder} has no {', '.join(missing)}; start afresh with `run --fresh`")
     if (folder / SHARDS_DIR).exists():

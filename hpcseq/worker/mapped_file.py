@@ -1,0 +1,86 @@
+"""Reading a checkpoint through a memory map, and leaving nothing mapped afterwards.
+
+Mapped tensors are page cache, which a node's ranks share and the kernel reclaims. But a mapping
+must not outlive the resume, since the file will be pruned: it would keep the file's space on a
+local disk, and end in SIGBUS on NFS.
+"""
+
+import ctypes
+import gc
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+from torch.multiprocessing.reductions import StorageWeakRef
+
+_SMALL_BYTES = 1 << 16  # such as an optimiser's step counts, which stay on the host
+_CHUNK_BYTES = 1 << 24
+_MAPS = Path("/proc/self/maps")
+_MAP_FIXED, _PROT_NONE = 0x10, 0
+
+
+class MappedFile:
+    """Call `load`, use the result, drop it, and call `release`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._storages: list[StorageWeakRef] = []
+        self._addresses = range(0)
+
+    def load(self) -> Any:
+        """Return what `torch.save` wrote. Raises RuntimeError where the file cannot be mapped."""
+        if not _MAPS.exists():
+            raise RuntimeError(f"without {_MAPS}, a mapping could not be released")
+        # Private, so that a write to a tensor never reaches the checkpoint.
+        with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
+            return torch.load(self._path, self._track, weights_only=True, mmap=True)
+
+    def release(self) -> None:
+        """Move the tensors that someone has kept into ordinary memory, and let go of the file.
+
+        They stay at their addresses, since views and NumPy arrays may point into them.
+        """
+        if not all(each.expired() for each in self._storages):
+            gc.collect()  # what only a reference cycle keeps is not worth a copy
+        alive = (UntypedStorage._new_with_weak_ptr(each.cdata) for each in self._storages)
+        if not (kept := [storage for storage in alive if storage is not None]):
+            return  # torch has unmapped the file
+        done = self._addresses.start
+        for storage in sorted(kept, key=UntypedStorage.data_ptr):
+            first, last = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+            start, end = max(done, first - first % mmap.PAGESIZE), last + -last % mmap.PAGESIZE
+            _map_anonymous(done, start - done, _PROT_NONE)
+            for address in range(start, end, _CHUNK_BYTES):
+                content = ctypes.string_at(address, min(_CHUNK_BYTES, end - address))
+                _map_anonymous(address, len(content), mmap.PROT_READ | mmap.PROT_WRITE)
+                ctypes.memmove(address, content, len(content))
+            done = end
+        _map_anonymous(done, self._addresses.stop - done, _PROT_NONE)
+
+    def _track(self, storage: Any, _location: str) -> Any:
+        if storage.nbytes() < _SMALL_BYTES:
+            return storage.clone()
+        self._addresses = self._addresses or _mapping_around(storage.data_ptr())
+        self._storages.append(StorageWeakRef(storage))
+        return storage
+
+
+def _mapping_around(address: int) -> range:
+    spans = (line.partition(b" ")[0].split(b"-") for line in _MAPS.read_bytes().splitlines())
+    mappings = (range(int(start, 16), int(end, 16)) for start, end in spans)
+    return next(mapping for mapping in mappings if address in mapping)
+
+
+def _map_anonymous(address: int, size: int, protection: int) -> None:
+    """Put new pages in the place of those at `address`. Python's own mmap takes no address."""
+    if not size:
+        return
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    where = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    if libc.mmap(*where, protection, flags, -1, ctypes.c_long(0)) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
