@@ -55,9 +55,10 @@ class Writer:
 
     def _begin_shards(self, shards: dict[str, Any], folder: Path) -> Callable[[], None]:
         dcp: Any = import_module("torch.distributed.checkpoint")
-        future = dcp.async_save(
-            shards, checkpoint_id=folder / SHARDS_DIR, process_group=self._group
-        )
+        # Copying ahead takes a CUDA stream in the saving thread, whose device is 0, so every rank
+        # would open a context on GPU 0. The public subclass would also replace torch's staging.
+        files = dcp.filesystem._FileSystemWriter(folder / SHARDS_DIR, per_thread_copy_ahead=0)
+        future = dcp.async_save(shards, storage_writer=files, process_group=self._group)
 
         def wait() -> None:
             try:
