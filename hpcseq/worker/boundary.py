@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hpcseq.worker import nccl
 from hpcseq.worker.state import Stateful
 
 _SMALL = 1 << 16  # elements
@@ -35,9 +36,11 @@ class Boundary:
             raise ValueError("sharded parameters are not replicated; drop replicated=True")
         self.has_buffers = bool(self._parts)
         self._addresses: list[int] = []
+        self._corners: list[list[Tensor]] = []
         self._event: torch.cuda.Event | None = None
 
     def mark(self) -> None:
+        nccl.check_not_aborted()
         self._watched: list[Tensor] = list(self._parameters)
         self._buffers = [self._copy(part._buffers) for part in self._parts]
         self._values = {
