@@ -7,19 +7,30 @@ from functools import cache
 
 from torch.utils.data._utils import signal_handling
 
+# As in `supervise/startup/hpcseq_shield.py`.
+_VARIABLE, _THREAD = "HPCSEQ_SHIELDED_BY", "hpcseq-shield"
+
 
 @cache
 def shield() -> None:
-    """From now on, forked workers of any `DataLoader` heed SIGTERM only from their parent."""
+    """From now on, new workers of any `DataLoader` heed SIGTERM only from their owner.
+
+    Forked ones inherit a patch. The others start as new programs, and need a keeper's
+    `sitecustomize` to shield them.
+    """
+    if not hasattr(signal, "sigwaitinfo"):
+        return
+    os.environ.setdefault(_VARIABLE, str(os.getpid()))
     set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 
     def start_worker() -> None:
         set_handlers()
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
+        # A worker that imports the program anew may have both shields, and needs just one.
+        if all(thread.name != _THREAD for thread in threading.enumerate()):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
 
-    if hasattr(signal, "sigwaitinfo"):
-        signal_handling._set_worker_signal_handlers = start_worker  # type: ignore[attr-defined]
+    signal_handling._set_worker_signal_handlers = start_worker  # type: ignore[attr-defined]
 
 
 def _exit_when_the_parent_says() -> None:

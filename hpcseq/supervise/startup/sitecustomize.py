@@ -75,6 +75,10 @@ def run_the_shadowed_one() -> None:
         spec.loader.exec_module(util.module_from_spec(spec))
 
 
+if "HPCSEQ_SHIELDED_BY" in os.environ:
+    import hpcseq_shield  # type: ignore[import-not-found]
+
+    hpcseq_shield.begin()
 if code := json.loads(os.environ.get("HPCSEQ_CODE", "null")):
     use_snapshot(*map(Path, code))
 run_the_shadowed_one()
