@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 from msgspec import Struct
 
+from hpcseq.supervise.flight_recorder import GroupProgress
+
 _BLOCK = 1 << 16
 _MAX_SEARCH = 1 << 26  # how far from the end a traceback may begin
 _MAX_LINES, _MAX_LINE, _MAX_FRAMES = 20, 400, 30
@@ -37,6 +39,7 @@ class LastWords(Struct, omit_defaults=True):
     fatal: str = ""  # faulthandler's name for a signal
     dump: str = ""  # the stack at that signal, outermost call first
     in_main: bool = False  # the program was still running then, and not shutting down
+    collectives: list[GroupProgress] = []  # from its flight recorder, if that was dumped
 
 
 def read(log: Path, cwd: str = ".") -> LastWords:

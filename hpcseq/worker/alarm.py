@@ -9,13 +9,14 @@ import threading
 from collections.abc import Callable
 
 from hpcseq.runs.pulse import FROM_A_COLLECTIVE, Duties
-from hpcseq.worker import context
+from hpcseq.worker import context, flight_recorder
 
 
 class Alarm:
     def __init__(self) -> None:
         self.duties: list[Callable[[], None]] = []
         self._lock, self._pulse = threading.Lock(), context.pulse()
+        flight_recorder.listen()
         if scratch := context.scratch():
             bell = os.open(scratch.alarm, os.O_RDWR)
             threading.Thread(target=self._listen, args=[bell], daemon=True).start()

@@ -7,6 +7,7 @@ import pytest
 
 from hpcseq.supervise import last_words
 from hpcseq.supervise.blame import blame
+from hpcseq.supervise.flight_recorder import GroupProgress
 from hpcseq.supervise.memory import OomWatch
 from hpcseq.supervise.wire import Ended
 
@@ -106,13 +107,110 @@ def test_a_timeout_blames_the_rank_that_was_not_waiting(ended):
         (["next(data)", "next(data)"], False, None),
     ],
 )
-def test_on_gpus_ranks_wait_in_the_users_own_lines(ended, tmp_path, lines, left, rank):
+def test_without_gpus_the_rarest_stack_that_is_not_waiting_is_blamed(
+    ended, tmp_path, lines, left, rank
+):
     endings = [ended(len(lines), 0)] if left else []
     for index, line in enumerate(lines):
         (tmp_path / line).write_text(f"{line}\n" * 9)
         endings.append(ended(index, -signal.SIGABRT, dump(tmp_path / line), killed=True))
     found = blame(endings, hang="no progress")
     assert (found.cause, found.rank) == ("hang", rank)
+
+
+@pytest.fixture
+def hung(ended, tmp_path):
+    """The ends of ranks that were killed at these lines, with what their recorders showed."""
+
+    def build(lines, recorded=()):
+        endings = []
+        for rank, (line, groups) in enumerate(itertools.zip_longest(lines, recorded)):
+            (tmp_path / line).write_text(f"{line}\n" * 9)
+            function = "_try_get_data" if "queue" in line else "<module>"
+            log = dump(tmp_path / line, function=function)
+            endings.append(ended(rank, -signal.SIGABRT, log, killed=True))
+            endings[-1].words.collectives = groups or []
+        return endings
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("lines", "rank"),
+    [
+        (["x.to(device)", "loss.item()", "loss.item()"], None),
+        (["float(loss)", "model(x)", "model(x)"], None),
+        (["print(loss)", "loss.item()"], None),
+        (["float(loss)", "data_queue.get()", "data_queue.get()"], 1),
+        (["x.to(device)", "time.sleep(9)", "float(loss)"], 1),
+        (["data_queue.get()", "data_queue.get()"], None),
+        (["model(x)"], 0),
+    ],
+)
+def test_on_gpus_a_stack_is_blamed_only_if_it_cannot_be_waiting_for_one(hung, lines, rank):
+    found = blame(hung(lines), "no progress", on_gpus=True)
+    assert (found.cause, found.rank) == ("hang", rank)
+    assert found.host == (None if rank is None else f"n{rank}")
+
+
+def waits(number, entered=None, group="world"):
+    return GroupProgress(group, entered or number, "all_reduce", number)
+
+
+def did(entered, group="world"):
+    return GroupProgress(group, entered)
+
+
+RECORDED = {
+    "one is behind": ([[waits(7)], [did(6)], [waits(7)]], 1, "entered all_reduce #7 of world"),
+    "two are behind": ([[waits(7)], [did(6)], [did(6)]], 1, "entered all_reduce #7 of world"),
+    "all have entered": ([[waits(7, 9)], [waits(7, 8)], [waits(7, 9)]], None, "#7 of world never"),
+    "one has finished": ([[waits(7)], [did(7)], [waits(7)]], None, "#7 of world never"),
+    "late for waiting elsewhere": (
+        [[waits(7)], [did(6), waits(3, group="pair")], [did(6), did(2, "pair")]],
+        2,
+        "entered all_reduce #3 of pair",
+    ),
+    "late for waiting to receive": (
+        [[waits(7)], [GroupProgress("world", 6, "recv")], [did(6)]],
+        2,
+        "#7 of world",
+    ),
+    "a deadlock": (
+        [[waits(7), did(2, "pair")], [did(6), waits(3, group="pair")], [waits(7)]],
+        None,
+        "never finished",
+    ),
+    "no member": (
+        [[did(6)], [did(6), did(2, "pair")], [did(6), waits(3, group="pair")]],
+        1,
+        "#3 of pair",
+    ),
+    "a group's first": (
+        [[did(6), waits(1, group="new")], [did(6)], [did(6), waits(1, group="new")]],
+        1,
+        "#1 of new",
+    ),
+    "one left no dump": ([[waits(7)], [], [waits(7)]], None, "#7 of world never"),
+    "nobody waits": ([[did(7)], [did(7)], [did(7)]], None, "no rank stands out"),
+}
+
+
+@pytest.mark.parametrize(("recorded", "rank", "text"), RECORDED.values(), ids=RECORDED)
+def test_the_flight_recorders_name_the_rank_that_never_entered(hung, recorded, rank, text):
+    found = blame(hung(["x.to(device)", "model(x)", "model(x)"], recorded), "no progress", True)
+    assert (found.cause, found.rank) == ("hang", rank)
+    assert text in found.message
+
+
+@pytest.mark.parametrize(("recorded", "rank"), [([did(6)], 0), ([waits(7)], None), ([], None)])
+def test_after_a_timeout_on_gpus_the_last_rank_alive_is_not_blamed_for_that(
+    ended, hung, recorded, rank
+):
+    victim = ended(1, -signal.SIGABRT, WATCHDOG + dump())
+    victim.words.collectives = [waits(7)]
+    found = blame([victim, *hung(["float(loss)"], [recorded])], on_gpus=True)
+    assert (found.cause, found.rank, found.victims) == ("hang", rank, [1])
 
 
 def test_a_warning_of_nccl_does_not_make_a_victim_of_a_programs_own_error(ended):

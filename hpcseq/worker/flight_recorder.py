@@ -1,0 +1,40 @@
+"""Dumping torch's flight recorder when the keeper asks, whatever the main thread is stuck in."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from hpcseq.runs import files, flight_recorder
+from hpcseq.runs.run import Run
+from hpcseq.worker import context
+
+# gloo's comes first, since NCCL's asks a GPU that may not answer.
+_DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+
+@cache
+def listen() -> None:
+    """Start the thread that answers the keeper. Does nothing for a rank without peers or keeper."""
+    run, scratch = context.run(), context.scratch()
+    if run and scratch and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        with suppress(FileExistsError):  # another Python of this rank listens
+            os.mkfifo(fifo := flight_recorder.request_fifo(scratch))
+            arguments = [run, fifo, os.open(fifo, os.O_RDWR)]
+            threading.Thread(target=_dump_on_request, args=arguments, daemon=True).start()
+
+
+def _dump_on_request(run: Run, fifo: Path, descriptor: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the main thread's
+    os.read(descriptor, 1)
+    attempt, rank = context.attempt(), int(os.environ["RANK"])
+    for backend, name in _DUMPERS.items():
+        # A build without NCCL lacks its dumper, and after a CUDA error the dumper raises.
+        with suppress(AttributeError, RuntimeError):
+            dump = getattr(torch._C._distributed_c10d, name)()
+            files.jot(flight_recorder.dump_file(run, attempt, backend, rank), dump)
+    fifo.unlink(missing_ok=True)
