@@ -92,10 +92,11 @@ def notify_of_cuts(requests: Sequence[Request]) -> None:
     for request in requests:
         if request.config.cluster.is_local:
             asked = request.config.resources
+            fitted = machine.fit(asked)
             sizes = [
                 f"ranks={size.nodes * size.node_ranks}, GPUs={size.nodes * size.gpus_per_node}, "
-                f"cores a rank={size.cpus_per_proc}"
-                for size in (asked, machine.fit(asked))
+                f"cores a rank={size.cpus_per_proc or fitted.cpus_per_proc}"
+                for size in (asked, fitted)
             ]
             if sizes[0] != sizes[1]:
                 notices.add(f"cut to fit this machine: from {sizes[0]} to {sizes[1]}")

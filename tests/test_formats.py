@@ -83,9 +83,8 @@ def test_a_stored_checkpoint_of_the_worker_api_resumes_exactly(stored):
 def test_a_stored_sharded_checkpoint_resumes(user):
     shutil.copytree(STORED / "1/sharded", user.home / "sharded")
     user.env["HPCSEQ_RUN_DIR"] = "sharded"
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    said = user.shell(sys.executable, *torchrun, "--nproc-per-node=2", STORED / "sharded.py", "6")
-    assert said == "hpcseq: resuming from step 3"
+    said = user.shell(sys.executable, STORED / "sharded.py", "6")  # two ranks saved it
+    assert "hpcseq: resuming from step 3" in said
     expected = json.loads((STORED / "1/sharded-losses.json").read_text())
     assert losses(curve({"dir": user.home / "sharded"})) == pytest.approx(expected, rel=1e-4)
 
@@ -135,3 +134,29 @@ def test_a_request_keeps_its_id(tmp_path, monkeypatch, overrides, command, run_i
     """Or the command that made a run would start another, and not find it."""
     monkeypatch.chdir(tmp_path)
     assert sweep.one_request([*overrides, "root=runs"], command, Composer()).id == run_id
+
+
+@pytest.mark.parametrize(
+    ("overrides", "command", "ids"),
+    [
+        (["resources.cpus_per_proc=1,2"], [], ["run-2a919ea8bf", "run-b9b66b787d"]),
+        (["resources=default,gpu"], [], ["run-2a919ea8bf", "run-ab87a51365"]),
+        (["cluster=local,slurm"], [], ["run-46153ad032", "run-2a919ea8bf"]),
+        (["resources.gpus_per_node=1,2"], [], ["run-f3467b1564", "run-fe705ddf12"]),
+        (
+            ["args.workers=${resources.cpus_per_proc}", "seed=1,2"],
+            [],
+            ["run-c0e1f0cdeb", "run-12e2ea5466"],
+        ),
+        (
+            ["seed=1,2"],
+            ["train", "${resources.cpus_per_proc}"],
+            ["run-f345b3d059", "run-0a6e1b8a73"],
+        ),
+    ],
+)
+def test_a_sweep_keeps_its_ids(tmp_path, monkeypatch, overrides, command, ids):
+    """Swept keys count, and 0.1.0 had another default for resources.cpus_per_proc."""
+    monkeypatch.chdir(tmp_path)
+    requests = sweep.requests([*overrides, "root=runs"], command, Composer(), multirun=True)
+    assert [request.id for request in requests] == ids

@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hpcseq.config import texts
 from hpcseq.config.errors import UsageError, suggest
 from hpcseq.config.models import SCHEMAS, EncoderDecoder
-from hpcseq.config.schema import Config
+from hpcseq.config.schema import CPUS_KEY, Config
 from hpcseq.config.source import YamlSource
 
 _PACKAGE = Path(__file__).parents[1]
@@ -98,15 +98,22 @@ class Resolver:
         self._composer, self._tree = composer, tree
         with open_dict(tree):
             del tree["hydra"]
+        unresolved: Any = OmegaConf.to_container(tree)
+        self._stale = {section for section in unresolved if "${" in str(unresolved[section])}
+        # While it is unset, `${resources.cpus_per_proc}` reads as 1: programs expect a number.
+        self._are_cpus_unset = (unresolved.get("resources") or {}).get("cpus_per_proc", 1) is None
         with composer.explained():
+            if self._are_cpus_unset:
+                OmegaConf.update(tree, CPUS_KEY, 1)
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
         _refuse_unknown_keys(tree, values)
         self._values: dict[str, Any] = values
-        unresolved: Any = OmegaConf.to_container(tree)
-        self._stale = {section for section in values if "${" in str(unresolved[section])}
 
     def change(self, key: str, value: Any) -> None:
         section = key.partition(".")[0]
+        if key == CPUS_KEY:
+            self._are_cpus_unset = value is None
+            value = 1 if value is None else value
         with self._composer.explained():
             OmegaConf.update(self._tree, key, value)
         self._stale.add(section)
@@ -122,6 +129,8 @@ class Resolver:
             config = msgspec.convert(self._values, Config)
         except msgspec.ValidationError as error:
             raise UsageError(f"{str(error).replace('`$.', '`')}; give it that type") from None
+        if self._are_cpus_unset:
+            config.resources.cpus_per_proc = None
         if (schema := OmegaConf.get_type(self._tree.model)) and issubclass(schema, EncoderDecoder):
             config.data.check()
             (model := schema(**config.model)).check()

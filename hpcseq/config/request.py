@@ -14,7 +14,7 @@ import msgspec
 
 from hpcseq.config.errors import UsageError
 from hpcseq.config.models import defaults_of
-from hpcseq.config.schema import Config
+from hpcseq.config.schema import CPUS_KEY, Config
 
 # Keys that say where and how carefully a run runs, and not what comes of it.
 PLACEMENT_KEYS = ("cluster", "resources", "restart", "checkpoint", "snapshot", "train.log_every")
@@ -34,6 +34,7 @@ class Request:
     @classmethod
     def of(cls, config: Config, command: Sequence[str], swept: Sequence[str] = ()) -> "Request":
         values = as_values(config)
+        values["resources"]["cpus_per_proc"] = config.resources.cpus_per_proc or 1  # never "null"
         return cls(config, [_fill(word, values) for word in command], str(Path.cwd()), swept)
 
     @property
@@ -62,6 +63,8 @@ class Request:
             for key, value in self.keys.items()
             if key not in defaults or repr(value) != repr(defaults[key])
         }
+        if facts.get(CPUS_KEY) == 1:  # its default in 0.1, whose ids must hold
+            del facts[CPUS_KEY]
         # `python train.py` is another program in another folder.
         folder = [os.path.relpath(self.cwd, self.config.root)] if self.command else []
         text = json.dumps([facts, self.command + folder], sort_keys=True)

@@ -13,6 +13,8 @@ from hpcseq.config.trainer import Data, Optim, Train
 FATAL_CAUSES = ("exception", "exit", "out_of_memory")
 MAX_RANKS = 16_384
 MAX_NAME_LENGTH = 200
+CPUS_KEY = "resources.cpus_per_proc"
+_MAX_CPUS_PER_GPU = 16  # unless asked for: more seldom helps, and keeps a job waiting
 _INTERFACE = re.compile(r"[A-Za-z_][\w.:-]{0,14}", re.ASCII)  # Linux allows 15 characters
 
 # Options that decide a job's shape, or that restarts rely on, and the key to use instead.
@@ -97,14 +99,25 @@ class Resources:
 
     nodes: int = 1
     gpus_per_node: int = 0
+    gpu_type: str | None = None  # Slurm's name for it, as in a100; any if unset
     procs_per_node: int | None = None  # one per GPU, or one
-    cpus_per_proc: int = 1
+    cpus_per_proc: int | None = None  # one, or with GPUs a share of the node's
     mem: str | None = None  # per node; the site's default if unset
     time: str = "1h"  # of one allocation: a run that needs longer is requeued. 0 is unlimited
 
     @property
     def node_ranks(self) -> int:
         return self.procs_per_node or self.gpus_per_node or 1
+
+    @property
+    def rank_cpus(self) -> int | None:
+        """The CPUs of a rank, or None if they depend on the node that has its GPUs."""
+        return self.cpus_per_proc or (None if self.gpus_per_node else 1)
+
+    def cpu_share(self, node_cpus: int, node_gpus: int) -> int:
+        """Return the CPUs that go with a rank's GPUs on a node of this size."""
+        per_gpu = min(node_cpus // node_gpus, _MAX_CPUS_PER_GPU)
+        return max(1, per_gpu * self.gpus_per_node // self.node_ranks)
 
     @property
     def time_min(self) -> int:
@@ -118,7 +131,17 @@ class Resources:
         at_least("resources.nodes", self.nodes, 1)
         at_least("resources.gpus_per_node", self.gpus_per_node, 0)
         at_least("resources.procs_per_node", self.procs_per_node, 1)
-        at_least("resources.cpus_per_proc", self.cpus_per_proc, 1)
+        at_least(CPUS_KEY, self.cpus_per_proc, 1)
+        if self.gpu_type is not None and not re.fullmatch(r"\w[\w.+-]*", self.gpu_type, re.ASCII):
+            raise UsageError(
+                f"resources.gpu_type={self.gpu_type!r} is not one type of GPU; give its name "
+                "alone, as in a100, and the number in resources.gpus_per_node"
+            )
+        if self.gpu_type and not self.gpus_per_node:
+            raise UsageError(
+                f"resources.gpu_type={self.gpu_type} is set, but no GPUs are asked for; "
+                "set resources.gpus_per_node, or resources.gpu_type=null"
+            )
         _ = self.time_min, self.mem_mb
         if self.nodes * self.node_ranks > MAX_RANKS:
             raise UsageError(f"a run may have {MAX_RANKS} ranks at most; ask for fewer resources")
@@ -242,6 +265,16 @@ class Config:
             )
         if self.cluster.asks_for_gpus and not self.resources.gpus_per_node:
             raise UsageError("cluster.sbatch asks for GPUs; set resources.gpus_per_node to match")
+        if self.cluster.asks_for_gpus and self.resources.gpu_type:
+            raise UsageError(
+                "resources.gpu_type and cluster.sbatch both say which GPUs to ask for; "
+                "take the GPUs out of cluster.sbatch, or set resources.gpu_type=null"
+            )
+        if self.resources.cpus_per_proc and "cpus-per-gpu" in self.cluster.options:
+            raise UsageError(
+                f"Slurm takes only one of cluster.sbatch.cpus-per-gpu and {CPUS_KEY}; "
+                "set the other to null"
+            )
         if not 0 <= self.seed < 2**32:
             raise UsageError(f"seed={self.seed} is out of range; use 0 to {2**32 - 1}")
         launching = (self.cluster, self.resources, self.restart, self.checkpoint)

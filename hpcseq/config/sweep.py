@@ -15,7 +15,7 @@ from hpcseq.config.compose import Composer, Resolver
 from hpcseq.config.errors import UsageError
 from hpcseq.config.overrides import parse
 from hpcseq.config.request import Request, as_values, flat
-from hpcseq.config.schema import Config
+from hpcseq.config.schema import CPUS_KEY, Config
 
 MAX_SWEEP = 100_000
 _MAX_TREES = 1000
@@ -156,5 +156,7 @@ def _told_apart(alike: list[Request]) -> list[Request]:
     values = [flat(as_values(request.config)) for request in alike]
     keys = dict.fromkeys(key for each in values for key in each)
     varied = [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
+    if CPUS_KEY in varied and CPUS_KEY in alike[0].swept:
+        raise UsageError(f"{CPUS_KEY}=null and =1 give the same id; run each under its own name")
     found = (replace(request, swept=[*request.swept, *varied]) for request in alike)
     return list({request.id: request for request in found}.values())

@@ -35,7 +35,7 @@ class Slots:
         self._dir.mkdir(parents=True, exist_ok=True)
         lease = Lease()
         cores = [str(core) for core in range(machine.cores())]
-        needed = min(resources.node_ranks * resources.cpus_per_proc, len(cores))
+        needed = min(resources.node_ranks * (resources.cpus_per_proc or 1), len(cores))
         if len(self._lock("core", cores, needed, lease)) == needed:
             if resources.gpus_per_node:
                 lease.gpus = self._lock("gpu", machine.gpus(), resources.gpus_per_node, lease)

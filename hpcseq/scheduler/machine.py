@@ -39,10 +39,9 @@ def fit(asked: Resources) -> Resources:
             f"{ranks} ranks need a GPU each, and this machine has {gpu_count}; "
             "lower resources.procs_per_node, or leave it unset"
         )
-    cpus = max(1, min(asked.cpus_per_proc, cores() // ranks))
-    return replace(
-        asked, nodes=1, gpus_per_node=gpu_count, procs_per_node=ranks, cpus_per_proc=cpus
-    )
+    size = replace(asked, nodes=1, gpus_per_node=gpu_count, procs_per_node=ranks)
+    cpus = size.rank_cpus or size.cpu_share(cores(), len(gpus()))
+    return replace(size, cpus_per_proc=max(1, min(cpus, cores() // ranks)))
 
 
 def is_alive(host: str, pid: int, since: float) -> bool | None:

@@ -2,11 +2,13 @@
 
 import re
 import shutil
+from contextlib import suppress
 from typing import Any
 
 from hpcseq.config.errors import UsageError, suggest
 from hpcseq.config.request import slug
-from hpcseq.config.schema import Config
+from hpcseq.config.schema import Config, Resources
+from hpcseq.scheduler.gpu_nodes import Site
 from hpcseq.scheduler.slurm import SlurmError, call
 
 Options = dict[str, Any]
@@ -18,17 +20,52 @@ def options(config: Config) -> Options:
         "job-name": slug(config.name),
         "nodes": resources.nodes,
         "ntasks-per-node": resources.node_ranks,
-        "cpus-per-task": resources.cpus_per_proc,
         "time": resources.time_min,
     }
+    if resources.rank_cpus:  # any value, even 1, cancels a site's DefCpuPerGPU
+        asked["cpus-per-task"] = resources.rank_cpus
     is_refused = "no-requeue" in own or config.cluster.sbatch.get("requeue") is False
     asked["no-requeue" if is_refused else "requeue"] = True
     # Per node, not per task: NCCL must see all of a node's GPUs to use NVLink.
     if resources.gpus_per_node and not config.cluster.asks_for_gpus:
-        asked["gpus-per-node"] = resources.gpus_per_node
+        kind, count = resources.gpu_type, resources.gpus_per_node
+        asked["gpus-per-node"] = f"{kind}:{count}" if kind else count
     if resources.mem_mb is not None:
         asked["mem"] = f"{resources.mem_mb}M"
     return asked | own
+
+
+def with_cpu_share(asked: Options, resources: Resources) -> Options:
+    """Add a GPU job's share of a node's CPUs, unless the user or the site has set CPUs per GPU.
+
+    Left alone, Slurm gives a rank one CPU. The share is lowered until Slurm accepts it, since a
+    site may reserve cores, limit a job's CPUs, or tie more memory to them than a node has.
+    """
+    if "cpus-per-gpu" in asked:
+        return asked
+    try:
+        site = Site.ask(asked.get("partition"))
+    except SlurmError as error:
+        if error.is_transient:
+            raise
+        return asked  # a site may keep its settings from users
+    if site.has_cpu_default or (share := site.cpu_share(resources)) == 1:
+        return asked
+    for cpus in (share, *range(share - 1, 1, -max(1, share // 8))):
+        if _is_accepted(asked | {"cpus-per-task": cpus}):
+            return asked | {"cpus-per-task": cpus}
+    # If no number helps, the refusals were about something else, such as drained nodes.
+    return asked if _is_accepted(asked) else asked | {"cpus-per-task": share}
+
+
+def _is_accepted(asked: Options) -> bool:
+    try:
+        rehearse(asked)
+    except SlurmError as error:
+        if error.is_transient:
+            raise
+        return False
+    return True
 
 
 def rehearse(asked: Options) -> None:
@@ -46,9 +83,21 @@ def check(asked: Options) -> None:
     try:
         rehearse(asked)
     except SlurmError as error:
+        if not error.is_transient:
+            _check_gpu_type(asked)
         lacks_nodes = re.search("configuration is not available|down, drained", str(error))
         if not (lacks_nodes and _may_fit_later(asked)):
             raise refusal(error, asked) from None
+
+
+def _check_gpu_type(asked: Options) -> None:
+    """Refuse a type that no node has. Slurm's own words for that do not mention the type."""
+    if not (kind := str(asked.get("gpus-per-node", "")).rpartition(":")[0]):
+        return
+    with suppress(SlurmError):
+        if kind not in (known := Site.ask(asked.get("partition")).gpu_types):
+            fix = suggest(kind, known) if known else "its GPUs have no types, so leave it unset"
+            raise UsageError(f"the partition has no resources.gpu_type={kind}; {fix}") from None
 
 
 def _may_fit_later(asked: Options) -> bool:

@@ -34,7 +34,8 @@ class Post(NamedTuple):
         run, submission = member_of(batch, allocation)
         size = run.config().resources
         place = _numbers("SLURM_", "PROCID", "LOCALID", "NODEID", "JOB_NUM_NODES", "NTASKS")
-        return cls(run, submission, allocation, size.gpus_per_node, size.cpus_per_proc, *place)
+        cpus = size.rank_cpus or int(os.environ["SLURM_CPUS_PER_TASK"])
+        return cls(run, submission, allocation, size.gpus_per_node, cpus, *place)
 
     @classmethod
     def in_queue(cls, run: Run, submission: int, allocation: str, gpus: int, cpus: int) -> "Post":

@@ -1,4 +1,8 @@
-"""Runs as Slurm jobs and job arrays."""
+"""Runs as Slurm jobs and job arrays.
+
+Keeper 0 imports this late, so after an upgrade it may meet the previous release's modules and
+config. A job with `cpus-per-task`, which those always set, must need nothing newer from them.
+"""
 
 import io
 import os
@@ -23,25 +27,33 @@ _STRAGGLERS_S = 30
 # With OOMKillStep, one rank's lack of memory kills every keeper, and reads as a lost node. This
 # beats the site's setting and sbatch's option. Unlike srun's flag, it is harmless before 24.11.
 _SPARE_KEEPERS = "export SLURM_OOM_KILL_STEP=0"
+# The variable lists the job's CPUs on each node, as in `32(x2),24`.
+_FEWEST_NODE_CPUS = (
+    "$(echo $SLURM_JOB_CPUS_PER_NODE | tr , '\\n' | cut -d'(' -f1 | sort -n | head -1)"
+)
 _FIXED_OPTIONS = ("array", "error", "no-requeue", "open-mode", "output", "requeue", "signal")
 # Options whose SBATCH_ variable has another name.
 _VARIABLE_NAMES = {"time": "timelimit", "mem": "mem-per-node", "array": "array-inx"}
 
 
 def script(config: Config, batch: Batch, size: int) -> str:
-    """The batch script that `submit` would send."""
-    parameters = _parameters(config, sbatch.options(config), batch, size)
-    return _make_sbatch_string(_keeper(batch), batch.dir, **parameters)
+    """Return the script that `submit` would send, less the share of CPUs it asks Slurm for."""
+    options = sbatch.options(config)
+    parameters = _parameters(config, options, batch, size)
+    return _make_sbatch_string(_step(options, batch), batch.dir, **parameters)
 
 
 def submit(config: Config, options: sbatch.Options, batch: Batch, size: int) -> Handover:
     """Submit the batch's runs, which ask Slurm for the same, and hand it over to their job."""
     executor = submitit.SlurmExecutor(batch.dir)
+    step = _step(options, batch)
+    if "cpus-per-task" not in options:
+        options = sbatch.with_cpu_share(options, config.resources)
     executor.parameters = _parameters(config, options, batch, size)
     try:
         with _clean_environment(options), redirect_stderr(io.StringIO()):  # it prints its errors
             # Not `submit`, whose jobs need pickles that it puts in place only after sbatch.
-            job = Handover(executor._submit_command(_keeper(batch)).job_id, size > 1)
+            job = Handover(executor._submit_command(step).job_id, size > 1)
     except (FailedJobError, FailedSubmissionError) as failure:
         error = slurm.SlurmError(": ".join(str(failure).strip().splitlines()))
         if not (error.is_transient and (job_id := slurm.jobs_by_folder().get(batch.name))):
@@ -53,8 +65,14 @@ def submit(config: Config, options: sbatch.Options, batch: Batch, size: int) -> 
     return NOBODY
 
 
-def _keeper(batch: Batch) -> str:
-    return shlex.join([sys.executable, "-m", "hpcseq.supervise", str(batch.dir)])
+def _step(options: sbatch.Options, batch: Batch) -> str:
+    """Return the end of the srun line. Unlike `srun_args`, it is expanded by the shell."""
+    # In 22.05 and 23.02 srun does not inherit this from sbatch. Where the config leaves it open,
+    # the ranks divide what the job got, which is at least one CPU each unless it overcommits.
+    share = f"$((_cpus = {_FEWEST_NODE_CPUS} / {options['ntasks-per-node']}, _cpus ? _cpus : 1))"
+    cpus = options.get("cpus-per-task", share)
+    keeper = shlex.join([sys.executable, "-m", "hpcseq.supervise", str(batch.dir)])
+    return f"--cpus-per-task={cpus} {keeper}"
 
 
 def _parameters(config: Config, asked: sbatch.Options, batch: Batch, size: int) -> dict[str, Any]:
@@ -74,7 +92,6 @@ def _parameters(config: Config, asked: sbatch.Options, batch: Batch, size: int) 
         "stderr_to_stdout": True,
         "setup": [*job_script.setup(config.cluster.setup), _SPARE_KEEPERS],
         "srun_args": [
-            f"--cpus-per-task={config.resources.cpus_per_proc}",  # not inherited in 22.05 and 23.02
             f"--chdir={batch.dir}",  # `-m` would let the user's modules shadow Python's own
             "--export=ALL",
             "--kill-on-bad-exit=0",

@@ -1,10 +1,12 @@
 """`python -m hpcseq.worker.probe`: the program that `hpcseq doctor` runs on every rank."""
 
+import os
 import sys
 
 import torch
 import torch.distributed as dist
 
+from hpcseq.worker import limits
 from hpcseq.worker.group import Peers, join
 
 device = join()
@@ -17,4 +19,8 @@ Peers().any(False)  # a Loop needs gloo too, which may choose another network th
 name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 backend = dist.get_backend()
 dist.destroy_process_group()
-print(f"torch {torch.__version__} on {name}: a {backend} all-reduce of {size} gave the right sum")
+usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+print(
+    f"{limits.cpus(os.environ, usable)}, {limits.memory(os.environ)}; "
+    f"torch {torch.__version__} on {name}: a {backend} all-reduce of {size} gave the right sum"
+)

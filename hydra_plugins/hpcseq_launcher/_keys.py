@@ -38,7 +38,7 @@ def as_config(keys: LauncherConfig) -> Config:
             nodes=keys.nodes,
             gpus_per_node=gpus,
             procs_per_node=keys.tasks_per_node,
-            cpus_per_proc=cpus or 1,
+            cpus_per_proc=cpus or None,
             mem=None if keys.mem_gb is None else f"{keys.mem_gb}G",
             time=f"{keys.timeout_min}m",
         ),

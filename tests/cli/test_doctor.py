@@ -1,9 +1,12 @@
 def test_doctor_reports_each_node_after_a_real_all_reduce(slurm_user):
-    lines = slurm_user("doctor", "cluster=slurm", "resources.nodes=3").stdout.splitlines()
+    lines = slurm_user(
+        "doctor", "cluster=slurm", "resources.nodes=3", "resources.mem=9G"
+    ).stdout.splitlines()
     for node in ("n1", "n2", "n3"):
         report = [line for line in lines if line.startswith(f"{node}  ok")]
         assert len(report) == 3
         assert "all-reduce of 3 gave the right sum" in report[-1]
+        assert "1 CPU, OMP_NUM_THREADS=1, memory limit " in report[-1]
     assert slurm_user.json("status") == []
 
 

@@ -103,6 +103,12 @@ def test_a_yml_file_is_read_and_listed():
         ("model=transfomer", "did you mean transformer?"),
         ("resources.nodes=1.5", "resources.nodes"),
         ("resources.nodes=0", "set it to 1 or more"),
+        ("resources.cpus_per_proc=0", "set it to 1 or more"),
+        ("resources.cpus_per_proc=null,1", "give the same id"),
+        ("resources.gpu_type=a100", "set resources.gpus_per_node"),
+        ("resources.gpu_type=a100:4", "give its name alone"),
+        ("resources=gpu resources.gpu_type=a100 cluster.sbatch.gres=gpu:1", "both say which GPUs"),
+        ("resources=gpu cluster.sbatch.cpus-per-gpu=2", "set the other to null"),
         ("resources.time=soon", "not a duration"),
         ("resources.mem=lots", "not a size"),
         ("resources=3", "must be a string"),
@@ -128,7 +134,7 @@ def test_a_yml_file_is_read_and_listed():
 )
 def test_a_mistake_is_named_with_its_fix(line, message):
     with pytest.raises(UsageError) as caught:
-        requests(line)
+        requests(*line.split(" "))
     assert message in str(caught.value)
 
 

@@ -26,7 +26,8 @@ def test_each_gpu_goes_to_one_run_at_a_time(user):
     user.pretend_gpus(1)
     user.env["CUDA_VISIBLE_DEVICES"] = "GPU-7f"
     script = "mkdir $CUDA_VISIBLE_DEVICES && sleep 1 && rmdir GPU-7f"
-    runs = user.json("run", "-m", "seed=1,2", "resources.gpus_per_node=1", "--", "sh", "-c", script)
+    size = ["resources.gpus_per_node=1", "resources.cpus_per_proc=1"]
+    runs = user.json("run", "-m", "seed=1,2", *size, "--", "sh", "-c", script)
     assert [run["state"] for run in runs] == ["completed"] * 2
 
 

@@ -10,6 +10,21 @@ def test_gpus_are_asked_for_once(gres, per_node):
     assert sbatch.options(config).get("gpus-per-node") == per_node
 
 
+@pytest.mark.parametrize(
+    ("lines", "gpus", "cpus"),
+    [
+        ("seed=1", None, 1),
+        ("resources.gpus_per_node=8", 8, None),
+        ("resources.gpus_per_node=8 resources.cpus_per_proc=1", 8, 1),
+        ("resources=gpu resources.gpu_type=3g.40gb", "3g.40gb:1", 4),
+        ("resources=gpu resources.gpu_type=3090 resources.cpus_per_proc=null", "3090:1", None),
+    ],
+)
+def test_cpus_are_left_open_only_with_gpus(lines, gpus, cpus):
+    asked = sbatch.options(Composer().compose(lines.split()))
+    assert (asked.get("gpus-per-node"), asked.get("cpus-per-task")) == (gpus, cpus)
+
+
 def test_a_run_waits_for_drained_nodes_but_not_for_nodes_that_do_not_exist(slurm_user):
     def refusal(line):
         return slurm_user.refused("run", "cluster=slurm", "name=other", line, "--", "true")
