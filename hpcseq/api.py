@@ -11,7 +11,7 @@ from hpcseq.config.errors import UsageError
 from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
 from hpcseq.config.schema import Config
-from hpcseq.launch import chains, control
+from hpcseq.launch import chains, control, slots
 from hpcseq.launch import submit as launching
 from hpcseq.launch.status import Observer
 from hpcseq.runs import metrics
@@ -72,6 +72,8 @@ def submit(
 def prepare(requests: Sequence[Request]) -> None:
     """Check everything that can be checked from here."""
     launching.check(requests)
+    if any(request.config.cluster.is_local for request in requests):
+        slots.lock_folder()  # the queue could only complain to its log
     for config in corpora(requests):
         # Not at the top: a sweep of the user's own program should not wait for NumPy.
         from hpcseq.seq import corpus

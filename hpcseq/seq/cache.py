@@ -1,12 +1,11 @@
 """What is worked out from a corpus once, for every rank and run under a root."""
 
+import fcntl
 import hashlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-from filelock import FileLock
 
 from hpcseq.config.errors import UsageError
 from hpcseq.runs import files, names
@@ -37,10 +36,23 @@ class Cache:
 
     def _make(self, folder: Path, fill: Callable[[Path], object]) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        # The lock only saves work. Where it does not span nodes, the first to finish wins.
-        with FileLock(folder.with_suffix(".lock")), suppress(FileExistsError):
+        with _locked_if_possible(folder.with_suffix(".lock")), suppress(FileExistsError):
             if not folder.exists():
                 with files.new_folder(folder) as draft:
                     fill(draft)
                     for path in draft.iterdir():
                         files.sync(path)
+
+
+@contextmanager
+def _locked_if_possible(path: Path) -> Iterator[None]:
+    """Hold a lock that only saves work: without it, the first to finish wins.
+
+    Not filelock, which raises or retries for ever where flock gives ENOSYS, ENOLCK or 524.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):
+            file = stack.enter_context(path.open("a"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may share the file
+        yield

@@ -1,7 +1,11 @@
+import errno
+import fcntl
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from hpcseq.seq.cache import Cache
 
@@ -22,3 +26,16 @@ def test_a_maker_that_is_killed_leaves_nothing_in_the_way(tmp_path):
     assert killed.returncode == -signal.SIGKILL
     folder = Cache(tmp_path).once("a", 1, lambda folder: (folder / "whole").touch())
     assert [path.name for path in folder.iterdir()] == ["whole"]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, 524])
+def test_without_locks_the_first_to_finish_wins(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "no locks here")
+
+    def overtaken(folder):
+        (folder / "loser").touch()
+        Cache(tmp_path).once("a", 1, lambda folder: (folder / "winner").touch())
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert [path.name for path in Cache(tmp_path).once("a", 1, overtaken).iterdir()] == ["winner"]
