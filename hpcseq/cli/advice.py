@@ -1,11 +1,15 @@
 """What to try after a failure."""
 
+import re
+
 from hpcseq.cli import output
 from hpcseq.launch import vanishing
 from hpcseq.runs.records import Cause, Decision, Failure
 from hpcseq.runs.run import Run
 from hpcseq.supervise import checks, settle
 
+# ENOLCK, ENOSYS and Cray's ENOTSUPP, and filelock's words for ENOSYS.
+_NO_LOCKS = re.compile(r"(?i)errno\W+(37|38|524)\b|not appear to support flock")
 _BY_CAUSE: dict[Cause, str] = {
     "signal": "look in the innermost call for a native library that does not fit this node",
     "exception": "mend the error; if it comes and goes, add restart.on=[exception]",
@@ -25,7 +29,14 @@ _BY_CAUSE: dict[Cause, str] = {
 def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) -> str:
     name, free_mb = output.handle(run), run.free_mb()
     tip = _BY_CAUSE.get(failure.cause)
-    if free_mb < checks.MIN_FREE_MB or "No space left" in failure.message:
+    if "quota exceeded" in failure.message.lower():
+        tip = (
+            f"your quota of bytes or files is used up, though the disk of {run.dir.parent} may "
+            "have room; see `quota -s` or `lfs quota`, and free some with `hpcseq clean`"
+        )
+    elif _NO_LOCKS.search(failure.message) and "lock" in (failure.stack + failure.message).lower():
+        tip = "this file system has no locks; point the library that locks to a local folder"
+    elif free_mb < checks.MIN_FREE_MB or "No space left" in failure.message:
         tip = f"make room: the disk of {run.dir.parent} has {free_mb} MB free"
     elif failure.message.startswith("cluster.setup"):
         tip = "mend that command, or end it with `|| true` if it may fail"

@@ -18,9 +18,9 @@ from hpcseq.launch import control, submit
 from hpcseq.launch.status import Observer, Status
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
-from hpcseq.supervise import last_words
+from hpcseq.supervise import gpu_check, last_words
 
-_PROBE = [sys.executable, "-m", "hpcseq.worker.probe"]
+_PROBE = [sys.executable, *gpu_check.DOCTOR_ARGUMENTS]
 _MAX_MINUTES = 15
 
 
@@ -62,7 +62,7 @@ def _report(status: Status) -> Iterator[tuple[str, str, str]]:
         return
     for host in dict.fromkeys(rank.host for rank in attempt.ranks):
         for found in attempt.findings.get(host, []):
-            yield host, "ok" if found.level == "ok" else "FAILED", found.text
+            yield host, found.level if found.level in ("ok", "warning") else "FAILED", found.text
         for rank in (rank.rank for rank in attempt.ranks if rank.host == host):
             if status.state == "completed":
                 printed = last_words.read(status.run.log_file(attempt.number, rank)).output

@@ -75,8 +75,8 @@ class LocalJob:
             there, back = (["cd", str(path)] for path in (self.run.identity.cwd, self._batch.dir))
             lines = [shlex.join(there), *lines, shlex.join(back), 'exec "$@"']
             keeper = ["bash", "-c", "\n".join(lines), "setup", *keeper]
-        if gpus := ",".join(self.lease.gpus):  # submitit can number GPUs, but not pass on UUIDs
-            keeper = ["env", f"CUDA_VISIBLE_DEVICES={gpus}", *keeper]
+        if self.lease.gpus:  # submitit can number NVIDIA's GPUs, but knows no UUIDs and no ROCm
+            keeper = [*machine.showing_only(self.lease.gpus), *keeper]
         return keeper
 
     @property

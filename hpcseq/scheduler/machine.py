@@ -1,14 +1,17 @@
 """This machine's cores, GPUs and processes."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
 from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Resources
+from hpcseq.scheduler import device_masks
 
 _CLOCK_SLACK_S = 60
 
@@ -19,13 +22,24 @@ def cores() -> int:
 
 @cache
 def gpus() -> list[str]:
-    """The GPUs that this user may take, as CUDA_VISIBLE_DEVICES names them."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name for name in visible.split(",") if name not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
+    """Return the GPUs that this user may take, by their numbers or UUIDs."""
+    is_rocm = device_masks.means_rocm(os.environ)
+    if (visible := device_masks.visible(device_masks.reconciled(os.environ), is_rocm)) is not None:
+        return visible
+    command, each = (
+        (["rocminfo"], r"Device Type:\s+GPU") if is_rocm else (["nvidia-smi", "-L"], r"^GPU ")
+    )
+    if not shutil.which(command[0]):
         return []
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return [str(index) for index in range(f"\n{listing}".count("\nGPU "))]
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    return [str(index) for index, _ in enumerate(re.findall(each, listing, re.MULTILINE))]
+
+
+def showing_only(names: Sequence[str]) -> list[str]:
+    """Return the words before a command that limit it to these of `gpus()`."""
+    mask = device_masks.ROCR if device_masks.means_rocm(os.environ) else device_masks.CUDA
+    others = [word for name in device_masks.NAMES if name != mask for word in ("-u", name)]
+    return ["env", *others, f"{mask}={','.join(names)}"]
 
 
 def fit(asked: Resources) -> Resources:

@@ -1,41 +1,25 @@
 """Cheap checks of a node, made before its ranks start and by `hpcseq doctor`."""
 
-import json
+import errno
 import os
 import platform
-import subprocess
-import sys
+import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from typing import Literal, NamedTuple
 
 from hpcseq.config.schema import Cluster
 from hpcseq.runs.records import Failure, Finding
 from hpcseq.runs.run import Run
+from hpcseq.supervise import gpu_check
 from hpcseq.supervise.post import Post
 
 _PACKAGES = ("hpcseq", "numpy", "sentencepiece", "submitit", "torch")
 MIN_FREE_MB = 10
-_PROBE_S = 600
-# In a process of its own: keepers stay small, and a broken driver can hang or crash its caller.
-_TORCH_PROBE = """
-import json, torch
-report = {"version": torch.__version__, "build": torch.version.cuda or torch.version.hip}
-try:
-    torch.cuda.init()
-    report["gpus"] = torch.cuda.device_count()
-except Exception as error:
-    report["error"] = str(error)
-print(json.dumps(report))
-"""
+_TRIAL_BYTES = 1 << 18
 
-
-class Torch(NamedTuple):
-    version: str = ""
-    build: str | None = None  # of CUDA or ROCm
-    gpus: int = 0
-    error: str = ""
+_gpu_findings: dict[str, Finding] = {}  # by allocation: a probe takes seconds
 
 
 @cache
@@ -55,9 +39,10 @@ def before_attempt(post: Post, cluster: Cluster) -> list[Finding]:
         return []
     findings = [same_versions(submission.versions), room(post.run)]
     if post.gpus:
-        torch = probe_torch(**{name: str(value) for name, value in cluster.env.items()})
-        is_ours = not (post.run.identity.command or cluster.prefix)
-        findings.append(devices(torch, post.gpus, is_ours))
+        if (allocation := post.allocation.name) not in _gpu_findings:
+            command, cwd = post.run.identity.command, post.run.identity.cwd
+            _gpu_findings[allocation] = gpu_check.check(command, cwd, cluster, post.gpus)
+        findings.append(_gpu_findings[allocation])
     return findings
 
 
@@ -84,41 +69,32 @@ def same_versions(submitted: Mapping[str, str]) -> Finding:
 
 
 def room(run: Run) -> Finding:
-    folder, free_mb = run.dir, run.free_mb()
-    if not os.access(folder, os.W_OK):
-        return Finding("error", f"{folder} is not writable from this node; choose another root")
-    if free_mb < MIN_FREE_MB:
-        return Finding("error", f"only {free_mb} MB are free under {folder}; make room and resume")
+    """Check that the root takes data, by writing some: free space says nothing of a quota."""
+    folder = run.dir
+    try:
+        if (free_mb := run.free_mb()) < MIN_FREE_MB:
+            problem = f"only {free_mb} MB are free under {folder}"
+            return Finding("error", f"{problem}; make room and resume")
+        _write_trial(run)
+    except OSError as error:
+        problem = f"cannot write to {folder} from this node ({error.strerror})"
+        if error.errno == errno.EDQUOT:
+            return Finding("error", f"{problem}; free space or files under your quota, and resume")
+        if error.errno == errno.ENOSPC:
+            return Finding("error", f"{problem}; make room and resume")
+        if error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN):
+            return Finding("broken_host", problem)  # its mount is broken
+        return Finding("error", f"{problem}; choose another root")
     return Finding("ok", f"the root is shared and writable, with {free_mb / 1024:.1f} GB free")
 
 
-@cache
-def probe_torch(**variables: str) -> Torch:
-    command, env = [sys.executable, "-c", _TORCH_PROBE], os.environ | variables
+def _write_trial(run: Run) -> None:
+    trial = run.dir / f".trial.{secrets.token_hex(6)}"
     try:
-        probe = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_PROBE_S)
-    except subprocess.TimeoutExpired:
-        return Torch("?", "?", error=f"CUDA did not start within {_PROBE_S} s")
-    if probe.returncode:
-        return Torch(error=probe.stderr.strip().rpartition("\n")[2] or "it crashed")
-    return Torch(**json.loads(probe.stdout.splitlines()[-1]))
-
-
-def devices(torch: Torch, gpus: int, is_ours: bool) -> Finding:
-    """Whether torch can use the GPUs asked for. A user's command may bring a torch of its own."""
-    level: Literal["error", "warning"] = "error" if is_ours else "warning"
-    if not torch.version:
-        return Finding(level, f"torch does not import ({torch.error}); reinstall it")
-    name = f"torch {torch.version}"
-    if torch.gpus >= gpus:
-        return Finding("ok", f"{name} imports" + f" and sees {torch.gpus} GPUs" * bool(gpus))
-    if not torch.build:
-        return Finding(level, f"GPUs were asked for, but {name} is a CPU build; install a CUDA one")
-    if "too old" in torch.error or "insufficient" in torch.error:
-        return Finding(
-            level,
-            f"{name} is built for CUDA {torch.build}, which this node's driver is too old for; "
-            "install a build for an older CUDA",
-        )
-    problem = f" ({torch.error.splitlines()[0]})" if torch.error else ""
-    return Finding("broken_host", f"{name} sees {torch.gpus} of the {gpus} GPUs asked for{problem}")
+        with trial.open("xb") as file:
+            file.write(os.urandom(_TRIAL_BYTES))  # random, since a file system may compress
+            file.flush()
+            os.fsync(file.fileno())  # NFS reports a quota only here
+    finally:
+        with suppress(OSError):
+            trial.unlink()

@@ -1,3 +1,4 @@
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -86,3 +87,19 @@ def test_asking_again_attaches_reports_or_resumes_and_never_doubles(user):
     assert user.run(*command)["attempt"] == 2
     assert "is already completed" in user("run", "resources.nodes=2", *command).stderr
     assert [run["attempt"] for run in user.json("status")] == [2]
+
+
+def test_an_amd_gpu_is_given_by_one_mask_alone(user):
+    user.pretend_gpus(1)
+    user.env |= {"ROCR_VISIBLE_DEVICES": "4,6", "HIP_VISIBLE_DEVICES": "1"}
+    user.env.pop("CUDA_VISIBLE_DEVICES", None)
+    masks = "echo $ROCR_VISIBLE_DEVICES $HIP_VISIBLE_DEVICES $CUDA_VISIBLE_DEVICES"
+    run = user.run("resources.gpus_per_node=1", "--", "sh", "-c", masks)
+    assert user("logs", run["id"]).stdout == "6\n"
+
+
+def test_a_lock_folder_that_is_a_link_is_refused_before_anything_is_submitted(user):
+    user.env["TMPDIR"] = str(user.home)
+    (user.home / f"hpcseq-{os.getuid()}").symlink_to(user.home)
+    assert "set TMPDIR" in user.refused("run", "--", "true")
+    assert not user.root.exists()

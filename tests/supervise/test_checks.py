@@ -1,26 +1,48 @@
+import errno
+import os
+
 import pytest
 
+from hpcseq.cli import advice
+from hpcseq.runs.records import Decision, Failure
+from hpcseq.runs.run import Run
 from hpcseq.supervise import checks
-from hpcseq.supervise.checks import Torch
 from tests.harness import SHORT
-
-OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
 
 
 @pytest.mark.parametrize(
-    ("torch", "level", "text"),
+    ("code", "level", "text"),
     [
-        (Torch("2.13.0", "13.0", gpus=8), "ok", "sees 8 GPUs"),
-        (Torch("2.13.0", "13.0", gpus=7), "broken_host", "sees 7 of the 8 GPUs"),
-        (Torch("2.13.0", "13.0", error=OLD_DRIVER), "error", "built for CUDA 13.0"),
-        (Torch("2.13.0+cpu"), "error", "a CPU build"),
-        (Torch(error="ImportError: libcudnn.so.9"), "error", "libcudnn.so.9"),
+        (errno.EDQUOT, "error", "(Disk quota exceeded); free space or files under your quota"),
+        (errno.ENOSPC, "error", "make room"),
+        (errno.EROFS, "error", "choose another root"),
+        (errno.ESTALE, "broken_host", "Stale file handle"),
     ],
 )
-def test_torch_is_checked_against_the_gpus_asked_for(torch, level, text):
-    found = checks.devices(torch, gpus=8, is_ours=True)
+def test_a_write_that_fails_only_at_its_sync_is_found(tmp_path, monkeypatch, code, level, text):
+    def fsync(_):
+        raise OSError(code, os.strerror(code))
+
+    assert checks.room(Run(tmp_path)).level == "ok"
+    monkeypatch.setattr(os, "fsync", fsync)
+    found = checks.room(Run(tmp_path))
     assert found.level == level
     assert text in found.text
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("message", "stack", "tip"),
+    [
+        ("OSError: [Errno 122] Disk quota exceeded", "", "your quota"),
+        ("OSError: [Errno 38] Function not implemented", "fcntl.flock(fd, 2)", "no locks"),
+        ("OSError: unable to lock file, errno = 524", "", "no locks"),
+        ("OSError: [Errno 38] Function not implemented", "os.link(a, b)", "restart.on"),
+    ],
+)
+def test_a_quota_and_a_lack_of_locks_get_their_own_advice(tmp_path, message, stack, tip):
+    failure = Failure("exception", message, stack=stack)
+    assert tip in advice.for_failure(Run(tmp_path), 1, failure, Decision("fail", ""))
 
 
 def test_a_job_that_asked_for_gpus_does_not_fall_back_to_the_cpu(slurm_user):

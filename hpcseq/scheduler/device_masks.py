@@ -1,0 +1,57 @@
+"""The variables that limit which GPUs a process sees.
+
+CUDA reads only CUDA_VISIBLE_DEVICES. ROCm applies ROCR_VISIBLE_DEVICES first, and then
+HIP_VISIBLE_DEVICES, or else CUDA_VISIBLE_DEVICES, as indices into what is left.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+CUDA, HIP, ROCR = NAMES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
+
+def has_amd_driver() -> bool:
+    """Whether this machine has AMD's GPU driver, and not NVIDIA's too."""
+    return Path("/dev/kfd").exists() and not _NVIDIA_DRIVER.exists()
+
+
+def means_rocm(env: Mapping[str, str]) -> bool:
+    """Whether the GPUs in use are AMD's. Slurm may set AMD's mask on NVIDIA's nodes too."""
+    if CUDA in env and _NVIDIA_DRIVER.exists():
+        return False
+    return has_amd_driver() or ROCR in env or HIP in env
+
+
+def reconciled(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment with no mask applied twice.
+
+    Unless gres.conf names a vendor, Slurm sets ROCR's mask and CUDA's to the same list. ROCm then
+    looks for GPUs 2 and 3 among the two that are left, and finds none.
+    """
+    outer = env.get(ROCR)
+    if not outer or env.get(HIP, env.get(CUDA)) != outer:
+        return dict(env)
+    if not has_amd_driver():  # CUDA needs its mask as it is, and ROCm can do with that one alone
+        return {name: value for name, value in env.items() if name != ROCR}
+    indices = ",".join(str(index) for index, _ in enumerate(_names(outer)))
+    return {**env, **{name: indices for name in (CUDA, HIP) if env.get(name) == outer}}
+
+
+def visible(env: Mapping[str, str], is_rocm: bool) -> list[str] | None:
+    """Return the GPUs that the masks leave, by the machine's own numbers or UUIDs.
+
+    None means that there is no mask.
+    """
+    inner = env[HIP] if is_rocm and HIP in env else env.get(CUDA)
+    if not (is_rocm and ROCR in env):
+        return None if inner is None else _names(inner)
+    outer = _names(env[ROCR])
+    if inner is None:
+        return outer
+    by_index = {str(index): name for index, name in enumerate(outer)}
+    return [name for name in (by_index.get(each, "") for each in _names(inner)) if name]
+
+
+def _names(mask: str) -> list[str]:
+    return [name for name in map(str.strip, mask.split(",")) if name not in ("", "-1")]
