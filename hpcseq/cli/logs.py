@@ -10,6 +10,7 @@ from hpcseq.config.errors import UsageError
 from hpcseq.config.notices import notice
 from hpcseq.launch import control, finding
 from hpcseq.launch.status import Observer, Status
+from hpcseq.runs import files
 from hpcseq.runs.root import Root
 
 
@@ -33,7 +34,7 @@ def main(args: Namespace) -> int:
         last = max(run.attempt_numbers(), default=0) if args.follow and not args.attempt else first
         for attempt in range(max(offsets, default=first), last + 1):
             path = run.log_file(attempt, args.rank)
-            if not path.exists():
+            if not files.exists(path):
                 continue
             if offsets and attempt not in offsets:
                 notice(f"attempt {attempt}")

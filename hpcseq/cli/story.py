@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from hpcseq.cli import explain, output
 from hpcseq.launch.status import Status
+from hpcseq.runs import files
 from hpcseq.runs.metrics import MetricsReader
 from hpcseq.runs.records import Attempt
 from hpcseq.runs.run import Run
@@ -88,7 +89,8 @@ class Story:
         return f"[{self._run.id}] {output.printable(text)}\n"
 
     def _new_output(self, to_the_end: bool) -> str:
-        with suppress(FileNotFoundError), self._run.log_file(self._attempt, 0).open("rb") as log:
+        path = self._run.log_file(self._attempt, 0)
+        with suppress(FileNotFoundError), files.open_to_read(path) as log:
             size = log.seek(0, os.SEEK_END)
             start = log.seek(max(self._log_offset, size - _MAX_ECHO_BYTES))
             gap = self._line("... see `hpcseq logs` for all of it") * (start > self._log_offset)

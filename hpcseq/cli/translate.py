@@ -10,6 +10,7 @@ from hpcseq.config.notices import notice
 from hpcseq.config.schema import Config
 from hpcseq.config.trainer import Pair
 from hpcseq.launch import finding
+from hpcseq.runs import files
 from hpcseq.runs.checkpoints import OBJECTS_FILE
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
@@ -70,7 +71,7 @@ def _pair(config: Config, asked: str | None) -> Pair:
 
 def _weight_files(run: Run, best: bool, average: int | None) -> list[Path]:
     at_least("--average", average, 1)
-    if not (best or average) and run.weights_file.exists():
+    if not (best or average) and files.exists(run.weights_file):
         return [run.weights_file]
     checkpoints, steps = run.checkpoints, run.checkpoints.steps()
     if not steps:

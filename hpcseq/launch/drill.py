@@ -9,7 +9,7 @@ from itertools import pairwise
 from hpcseq.config.request import Request
 from hpcseq.launch import faults
 from hpcseq.launch.status import Status
-from hpcseq.runs import metrics
+from hpcseq.runs import files, metrics
 from hpcseq.runs.metrics import MetricsReader
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
@@ -52,9 +52,8 @@ class Baseline:
 
     def watch(self, statuses: Sequence[Status]) -> None:
         if self.first_output_s is None and (attempt := statuses[0].attempt):
-            log = self.run.log_file(attempt.number, 0)
-            if log.exists() and log.stat().st_size:
-                self.first_output_s = time.time() - attempt.started
+            has_printed = files.size(self.run.log_file(attempt.number, 0))
+            self.first_output_s = time.time() - attempt.started if has_printed else None
 
     def steps(self) -> list[int]:
         return [row["step"] for row in metrics.read(self.run.metrics_file)]

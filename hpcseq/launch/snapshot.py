@@ -52,7 +52,7 @@ class Snapshot:
 
     def store(self, root: Root) -> None:
         folder = root.snapshot_dir(self.code.snapshot)
-        if not folder.exists():
+        if not files.exists(folder):
             with suppress(FileExistsError), files.new_folder(folder) as draft:
                 for path, text in self.sources.items():
                     (draft / path).parent.mkdir(parents=True, exist_ok=True)

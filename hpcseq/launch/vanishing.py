@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from hpcseq.runs import files
 from hpcseq.runs.records import Cause, Failure
 from hpcseq.supervise import job_script
 
@@ -59,13 +60,13 @@ def of_parent(run_id: str, submission: int, parent: "Status | None") -> Failure 
 
 def _of_job(status: "Status", job_id: str, state: str | None) -> Failure:
     log, own = status.batch.job_log(job_id), status.own_attempt
-    output = job_script.output(log)
+    has_log, output = files.exists(log), job_script.output(log)
     if failed_setup := job_script.setup_failure(output):
         return failed_setup
     message = f"job {job_id} ended " + (f"as {state}" if state else "and was forgotten")
-    if not log.exists() and state in ("", "CANCELLED"):
+    if not has_log and state in ("", "CANCELLED"):
         return Failure("cancelled", f"{message} without having started")
-    if not log.exists() and state not in _SLURM_CAUSES:
+    if not has_log and state not in _SLURM_CAUSES:
         root = status.run.dir.parent
         return Failure("exit", f"{message} and wrote nothing: is {root} on the nodes too?")
     if not state and own and own.decision and own.decision.action == "requeue":

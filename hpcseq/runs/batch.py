@@ -60,12 +60,13 @@ class Batch:
     def hand_over(self, to: Handover) -> Handover:
         """Say who runs the batch, and return the answer that holds: the first that anyone gave."""
         record = {self._handover_file.name: files.as_json(to)}
-        if not self._handover_file.exists():
+        if not self.handover():
             files.create_folder(self._handover_file.parent, record)
         return files.read(self._handover_file, Handover)
 
     def handover(self) -> Handover | None:
-        return files.read(self._handover_file, Handover) if self._handover_file.exists() else None
+        file = self._handover_file
+        return files.read(file, Handover) if files.exists(file) else None
 
     @property
     def queue_log(self) -> Path:

@@ -36,6 +36,9 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return files.numbered(self.dir)
 
+    def has(self, step: int) -> bool:
+        return files.exists(self.path(step))
+
     def last_step(self) -> int:
         return max(self.steps(), default=0)
 
@@ -53,6 +56,7 @@ class Checkpoints:
             files.sync(path)
         sums = {str(path.relative_to(draft)): sha256(path) for path in written}
         files.write(draft / _MANIFEST, files.as_json(Manifest(FORMAT, step, sums)))
+        files.refresh(self.dir)
         self.dir.mkdir(exist_ok=True)
         files.publish(draft, self.path(step))
 
@@ -64,9 +68,9 @@ class Checkpoints:
                 return step
             aside = self.path(step).with_suffix(".damaged")
             print(f"hpcseq: warning: passing over {aside}: {damage}", file=sys.stderr, flush=True)
-            taken = self.path(step).rename(staging / aside.name)
+            taken = files.move(self.path(step), staging / aside.name)
             shutil.rmtree(aside, ignore_errors=True)
-            taken.rename(aside)
+            files.move(taken, aside)
         return None
 
     def damaged(self) -> list[Path]:
@@ -80,7 +84,7 @@ class Checkpoints:
         for step in self.steps()[:-keep]:
             if step != best:
                 # Renamed first, so that a kill cannot leave half a checkpoint in sight.
-                taken = self.path(step).rename(staging / f"old-{step}")
+                taken = files.move(self.path(step), staging / f"old-{step}")
                 shutil.rmtree(taken, ignore_errors=True)
 
     def refuse_newer(self) -> None:
@@ -90,6 +94,7 @@ class Checkpoints:
 
     def _manifest(self, step: int) -> Manifest:
         folder = self.path(step)
+        files.refresh(folder)  # a step is written anew after its checkpoint was found damaged
         text, again = (folder / _MANIFEST).read_bytes(), folder / _FORMAT_AGAIN
         found = msgspec.json.decode(text, type=Stored).format
         if again.exists() and int(again.read_text()) != found:

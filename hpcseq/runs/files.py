@@ -1,4 +1,8 @@
-"""Writes that happen whole or not at all, on shared file systems too."""
+"""Atomic writes, and reads that see what another host wrote, on shared file systems too.
+
+An NFS client remembers for up to a minute which file a name led to, or that it led to none. So a
+name that another host may have made, replaced or removed is read through this module.
+"""
 
 import errno
 import os
@@ -7,17 +11,75 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
 from hpcseq.config.errors import UsageError
 
 Record = TypeVar("Record")
+_STALE_TRIES = _REMOVAL_TRIES = 5
 
 
 def as_json(record: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+
+
+def refresh(path: Path) -> None:
+    """Make this host ask the file server anew what the path's last name leads to."""
+    if not _refresh_name(path) and path != path.parent:  # its folder may be remembered as absent
+        refresh(path.parent)
+        _refresh_name(path)
+
+
+def _refresh_name(path: Path) -> bool:
+    """Return whether the path's folder was found."""
+    try:
+        os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))  # NFS revalidates at an open
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ESTALE)
+    # FUSE revalidates a name that is about to be created. No link to a folder ever is.
+    with suppress(OSError):
+        os.link(path.parent, path)
+    return True
+
+
+def exists(path: Path) -> bool:
+    """Whether the file server has the path now. False also if this user may not look."""
+    refresh(path)
+    return os.path.exists(path)  # noqa: PTH110 - pathlib raises if it may not look
+
+
+def open_to_read(path: Path) -> BinaryIO:
+    refresh(path)
+    return path.open("rb")
+
+
+def read_bytes(path: Path, tries: int = _STALE_TRIES) -> bytes:
+    try:
+        with open_to_read(path) as file:
+            return file.read()
+    except OSError as error:
+        if error.errno == errno.ESTALE and tries > 1:  # replaced between the open and the read
+            return read_bytes(path, tries - 1)
+        raise
+
+
+def size(path: Path) -> int:
+    """The file's size in bytes, or 0 if there is none. `stat` would give a cached one."""
+    with suppress(FileNotFoundError), open_to_read(path) as file:
+        return file.seek(0, os.SEEK_END)
+    return 0
+
+
+def move(source: Path, target: Path) -> Path:
+    """Rename, and fail if another host has moved a folder of either path away.
+
+    An NFS client holds a folder by its handle, and would follow it to its new name.
+    """
+    for folder in sorted({*source.parents, *target.parents}):
+        _refresh_name(folder)
+    return source.replace(target)
 
 
 def sync(path: Path) -> None:
@@ -35,12 +97,13 @@ def sync(path: Path) -> None:
 def publish(draft: Path, path: Path) -> None:
     """Move a finished file or folder into place, durably."""
     sync(draft)
-    draft.replace(path)
+    move(draft, path)
     sync(path.parent)
 
 
-def write(path: Path, content: bytes, mode: int = 0o666) -> None:
-    draft = _aside(path)
+def write(path: Path, content: bytes, mode: int = 0o666, via: Path | None = None) -> None:
+    """Replace a file atomically. Its draft lies beside it, or in the folder `via`."""
+    draft = _aside(via / path.name if via else path)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
@@ -69,7 +132,8 @@ def new_folder(path: Path) -> Iterator[Path]:
         yield draft
         publish(draft, path)  # a rename never replaces a folder that holds something
     except OSError as error:
-        if error.errno == errno.ENOTEMPTY:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            refresh(path)  # the caller goes on to read the winner's
             raise FileExistsError(errno.EEXIST, error.strerror, path) from None
         raise
     finally:
@@ -103,15 +167,32 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(_aside(path)), ignore_errors=True)
 
 
+def revoke_folder(path: Path) -> None:
+    """Take a folder away from whoever renames files through it, on any host.
+
+    Moving it stops every later `move`. Only its removal stops one that is already on its way to
+    the file server, and a host that still writes there can make a removal fail.
+    """
+    refresh(path)
+    if path.is_dir():
+        with suppress(FileNotFoundError):
+            path.rename(_aside(path))
+    for revoked in path.parent.glob(f".{path.name}.*"):  # also one whose remover died
+        for _ in range(_REMOVAL_TRIES):
+            if exists(revoked):
+                shutil.rmtree(revoked, ignore_errors=True)
+
+
 def read(path: Path, kind: type[Record]) -> Record:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
+        return msgspec.json.decode(read_bytes(path), type=kind)
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise UsageError(f"cannot read {path} ({error}); restore it or move the run away") from None
 
 
 def numbered(folder: Path) -> list[int]:
     """The numbers that name the entries of a folder, in order."""
+    refresh(folder)
     try:
         return sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal())
     except FileNotFoundError:

@@ -43,6 +43,6 @@ def hand_in(path: Path, staging: Path, rank: int) -> None:
 def handed_in(staging: Path, ranks: int) -> list[list[bytes]] | None:
     """Every rank's, once all are there."""
     paths = [staging / f"keepsakes-{rank}" for rank in range(ranks)]
-    if not set(staging.iterdir()).issuperset(paths):  # listing also refreshes NFS's cache
+    if not set(staging.iterdir()).issuperset(paths):
         return None
-    return [msgspec.msgpack.decode(path.read_bytes()) for path in paths]
+    return [msgspec.msgpack.decode(files.read_bytes(path)) for path in paths]

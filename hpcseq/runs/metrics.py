@@ -1,5 +1,6 @@
 """metrics.jsonl: one line for each step that logged something, in order of steps."""
 
+import errno
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ def read(path: Path) -> list[Row]:
 
 
 def stream(path: Path) -> Iterator[Row]:
-    with path.open("rb") as lines:
+    with files.open_to_read(path) as lines:
         yield from _parse(lines)
 
 
@@ -59,15 +60,7 @@ class MetricsReader:
         self._path = path
 
     def new_rows(self, about_bytes: int = -1) -> list[Row]:
-        try:
-            file = self._path.open("rb")  # anew each time: NFS shows new data only at an open
-        except FileNotFoundError:
-            return []
-        with file:
-            file.seek(self.latest.offset - len(self.latest.last_line))
-            if file.read(len(self.latest.last_line)) != self.latest.last_line:
-                self.latest = Latest(offset=file.seek(0))
-            lines = [line for line in file.readlines(about_bytes) if line.endswith(b"\n")]
+        lines = self._new_lines(about_bytes)
         seen, rows = self.latest, list(_parse(lines))
         seen.offset += sum(map(len, lines))
         seen.last_line = lines[-1] if lines else seen.last_line
@@ -78,6 +71,18 @@ class MetricsReader:
             seen.values.pop("time", seen.time),
         )
         return rows
+
+    def _new_lines(self, about_bytes: int) -> list[bytes]:
+        try:
+            with files.open_to_read(self._path) as file:  # NFS shows new data only at an open
+                file.seek(self.latest.offset - len(self.latest.last_line))
+                if file.read(len(self.latest.last_line)) != self.latest.last_line:
+                    self.latest = Latest(offset=file.seek(0))
+                return [line for line in file.readlines(about_bytes) if line.endswith(b"\n")]
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):  # a resume has just replaced it
+                return []
+            raise
 
 
 class MetricsWriter:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
+from hpcseq.runs import files
 from hpcseq.runs.batch import Batch
 from hpcseq.runs.names import CACHE
 from hpcseq.runs.run import Run
@@ -87,6 +88,7 @@ class Root:
 
 
 def _folders(parent: Path) -> list[Run]:
+    files.refresh(parent)
     try:
         with os.scandir(parent) as entries:
             names = [each.name for each in entries if each.name[0] != "." and each.is_dir()]

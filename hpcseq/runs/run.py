@@ -1,5 +1,6 @@
 """One run's folder."""
 
+import errno
 import os
 import shutil
 import time
@@ -50,12 +51,13 @@ class Run:
 
     @property
     def exists(self) -> bool:
-        return os.path.isfile(self.dir / "run.json")  # noqa: PTH113 - pathlib raises if it may not look
+        files.refresh(self.dir)  # `--fresh` gives the name to another folder
+        return files.exists(self.dir / "run.json")
 
     @property
     def is_foreign(self) -> bool:
         """Whether something else has taken its place."""
-        return os.path.lexists(self.dir) and not self.exists
+        return not self.exists and os.path.lexists(self.dir)
 
     @property
     def config_file(self) -> Path:
@@ -85,6 +87,7 @@ class Run:
 
     def config(self) -> Config:
         self.check_format()
+        files.refresh(self.config_file)
         return frozen.load(self.config_file)
 
     def check_format(self) -> None:
@@ -114,7 +117,7 @@ class Run:
             **provenance,
         }
         if self.exists:
-            record |= {_CONFIG_BEFORE: self.config_file} if self.config_file.exists() else {}
+            record |= {_CONFIG_BEFORE: self.config_file} if files.exists(self.config_file) else {}
             is_ours = files.create_folder(self._submission_dir(submission.number), record)
             if is_ours:
                 files.write(self.config_file, config)
@@ -143,7 +146,7 @@ class Run:
         (self._submission_dir(submission) / "cancel").touch()
 
     def cancel_requested(self, submission: int) -> bool:
-        return (self._submission_dir(submission) / "cancel").exists()
+        return files.exists(self._submission_dir(submission) / "cancel")
 
     def rendezvous_file(self, submission: int, allocation: str) -> Path:
         return self._submission_dir(submission) / f"rendezvous-{allocation}.json"
@@ -157,7 +160,7 @@ class Run:
         return files.numbered(self.dir / "attempts")
 
     def attempt(self, number: int) -> Attempt:
-        return files.read(self._attempt_dir(number) / "attempt.json", Attempt)
+        return files.read(self._record_file(number), Attempt)
 
     def attempts(self) -> list[Attempt]:
         return [self.attempt(number) for number in self.attempt_numbers()]
@@ -180,9 +183,8 @@ class Run:
 
     def begin_attempt(self, number: int, submission: int, allocation: str) -> Attempt:
         """Open an attempt, and shut out whatever lingers of the one before."""
-        for earlier in self.attempt_numbers():
-            if earlier < number:
-                self.revoke_staging(earlier)
+        if number > 1:  # each has fenced the one before
+            self.fence(number - 1)
         attempt = Attempt(number, submission, allocation, time.time(), self.checkpoints.last_step())
         record = {"attempt.json": files.as_json(attempt)}
         if not files.create_folder(self._attempt_dir(number), record):
@@ -193,7 +195,32 @@ class Run:
         return attempt
 
     def save_attempt(self, attempt: Attempt) -> None:
-        files.write(self._attempt_dir(attempt.number) / "attempt.json", files.as_json(attempt))
+        """Rewrite the record, for the attempt's own job. Raises Superseded once it is fenced."""
+        drafts = self._drafts_dir(attempt.number)
+        try:
+            drafts.mkdir(exist_ok=True)
+            files.write(self._record_file(attempt.number), files.as_json(attempt), via=drafts)
+        except OSError as error:
+            if error.errno in (errno.EEXIST, errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise Superseded(f"{self.id} is now another job's, or is gone") from None
+            raise
+
+    def save_fenced_attempt(self, attempt: Attempt) -> None:
+        """Rewrite the record, for the job that has fenced the attempt."""
+        files.write(self._record_file(attempt.number), files.as_json(attempt))
+
+    def fence(self, attempt: int) -> None:
+        """Shut out the attempt's ranks and its keeper 0, which may live on, on a cut-off node."""
+        drafts = self._drafts_dir(attempt)
+        while not self.is_fenced(attempt):
+            self.revoke_staging(attempt)
+            files.revoke_folder(drafts)
+            with suppress(FileExistsError):  # its keeper has just made the folder again
+                drafts.touch(exist_ok=False)
+
+    def is_fenced(self, attempt: int) -> bool:
+        drafts = self._drafts_dir(attempt)
+        return files.exists(drafts) and drafts.is_file()
 
     def pace(self, attempt: int) -> Pace | None:
         """None for an attempt that took no step, or whose program does not say."""
@@ -213,7 +240,11 @@ class Run:
 
     def last_written(self, attempt: int) -> float:
         """When the attempt last left a trace."""
-        return max(path.stat().st_mtime for path in self._attempt_dir(attempt).glob("[!.]*"))
+        times = []
+        for path in self._attempt_dir(attempt).glob("[!.]*"):
+            with suppress(FileNotFoundError):  # `staging` may be going
+                times.append(path.stat().st_mtime)
+        return max(times)
 
     def staging_dir(self, attempt: int) -> Path:
         """Everything that an attempt puts into the run, or takes out, is renamed through here.
@@ -228,10 +259,14 @@ class Run:
         return self.dir / ".staging"
 
     def revoke_staging(self, attempt: int) -> None:
-        revoked = self._attempt_dir(attempt) / ".revoked"
-        with suppress(FileNotFoundError):
-            self.staging_dir(attempt).rename(revoked)
-            shutil.rmtree(revoked, ignore_errors=True)
+        files.revoke_folder(self.staging_dir(attempt))
+
+    def _record_file(self, attempt: int) -> Path:
+        return self._attempt_dir(attempt) / "attempt.json"
+
+    def _drafts_dir(self, attempt: int) -> Path:
+        """The attempt's record is renamed through here, until a fence puts a file in its place."""
+        return self._attempt_dir(attempt) / ".drafts"
 
     def _attempt_dir(self, number: int) -> Path:
         return self.dir / "attempts" / str(number)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
 from hpcseq.config.trainer import Pair
+from hpcseq.runs import files
 from hpcseq.runs.names import VOCABULARY
 from hpcseq.seq import hardware, models, weights
 from hpcseq.seq.batches import pad
@@ -52,7 +53,7 @@ def load(config: Config, folder: Path, weight_files: Sequence[Path]) -> Translat
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware.configure(device)
     try:
-        vocabulary = Vocabulary((folder / VOCABULARY).read_bytes())
+        vocabulary = Vocabulary(files.read_bytes(folder / VOCABULARY))
         model = models.build(config, vocabulary)
         model.load_state_dict(weights.average(weight_files))
     except (OSError, RuntimeError, SafetensorError) as error:

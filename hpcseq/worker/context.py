@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hpcseq.config import frozen
 from hpcseq.config.schema import Config
+from hpcseq.runs import files
 from hpcseq.runs.pulse import VARIABLE, Pulse, Scratch
 from hpcseq.runs.run import Run
 
@@ -24,8 +25,8 @@ def run() -> Run | None:
 
 def published_before(name: str) -> bytes | None:
     """A file that the run published, if it has a checkpoint to go on from."""
-    if (own := run()) and own.checkpoints.steps() and (own.dir / name).exists():
-        return (own.dir / name).read_bytes()
+    if (own := run()) and own.checkpoints.steps() and files.exists(own.dir / name):
+        return files.read_bytes(own.dir / name)
     return None
 
 

@@ -171,6 +171,7 @@ class Loop:
         return self._writer.begin(folder, own)
 
     def _restore(self, folder: Path) -> None:
+        files.refresh(folder)  # rank 0 chose it, maybe on another host
         state.load(self._objects, folder, self._peers)
         own = state.read(folder / LOOP_FILE)
         self._pacer.best = own["best"]

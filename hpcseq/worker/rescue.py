@@ -107,7 +107,7 @@ class Rescue:
             state.write({"ranks": ranks, "best": best, "metrics": self._row}, draft / LOOP_FILE)
             checkpoints.commit(marked.step, claim, best[1])
         finally:
-            if not checkpoints.path(marked.step).exists():  # leave it to another
+            if not checkpoints.has(marked.step):  # leave it to another
                 shutil.rmtree(claim, ignore_errors=True)
         self._run.save_pace(context.attempt(), self._pace)
         with suppress(OSError):  # rank 0 may be pruning too

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from hpcseq.config.errors import UsageError
-from hpcseq.runs import curves, metrics
+from hpcseq.runs import curves, files, metrics
 from hpcseq.runs.run import Run
 
 _SUFFIX = ".hpcseq"  # tells our files from any that the user's program wrote
@@ -19,7 +19,7 @@ def check_installed() -> None:
 
 def export(runs: Sequence[Run], folder: Path) -> int:
     """Write a folder for each run that has metrics, and count those."""
-    runs = [run for run in runs if run.metrics_file.is_file()]
+    runs = [run for run in runs if files.exists(run.metrics_file)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for run in runs:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpcseq.cli import explain, output
 from hpcseq.launch.status import Status
-from hpcseq.runs import curves
+from hpcseq.runs import curves, files
 from hpcseq.runs.run import Run
 
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 1 << 16, 200, 1000
@@ -54,7 +54,7 @@ def _log(status: Status, rank: int) -> tuple[str, str]:
 
 def _tail(path: Path) -> str:
     try:
-        with path.open("rb") as log:
+        with files.open_to_read(path) as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
             text = log.read(_TAIL_BYTES).decode(errors="replace")
     except FileNotFoundError:
