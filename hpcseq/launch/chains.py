@@ -95,6 +95,10 @@ def _waits(request: Request, parent_ids: Sequence[str]) -> Waits:
             )
         assert parent.submission
         found.parents[name] = parent.submission.number
+        if parent.is_live and parent.other_cluster and not request.config.cluster.is_local:
+            raise UsageError(
+                f"{name} is on the cluster {parent.other_cluster}; submit there, or let it end"
+            )
         if parent.is_live and parent.job_id:
             found.dependency.append(f"afterok:{parent.job_id}")
         elif parent.is_live and not request.config.cluster.is_local:

@@ -23,6 +23,10 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
     for status in live:
         if (queue := status.queue) and queue.host != socket.gethostname():
             raise UsageError(f"{status.run.id} runs on {queue.host}; cancel it from there")
+        if status.other_cluster and status.state == "running":
+            raise UsageError(
+                f"{status.run.id} runs on the cluster {status.other_cluster}; cancel it from there"
+            )
     for status in live:
         assert status.submission
         status.run.request_cancel(status.submission.number)
@@ -34,7 +38,9 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
                     os.kill(keeper.keeper_pid, signal.SIGTERM)
     # A job may have made way for a successor before it could see the mark.
     moved = [s.run for s in live if s.job_id and s.run.submission() != s.submission]
-    slurm.cancel([s.job_id for s in (*live, *Observer().look(moved)) if s.job_id])
+    # Another cluster's job sees the mark when it starts. Its id would name a different job here.
+    here = [s for s in (*live, *Observer().look(moved)) if not s.other_cluster]
+    slurm.cancel([status.job_id for status in here if status.job_id])
     return live
 
 

@@ -36,6 +36,7 @@ class Status:
     attempt: Attempt | None  # the last one
     handover: Handover | None = None  # None while it is being submitted
     job: slurm.Job | None = None  # of a live run
+    other_cluster: str | None = None  # the one that has a live run's job, if it is not this one
     waiting_for: str = ""
     vanished: Failure | None = None  # the job's end, where no attempt recorded it
 
@@ -81,6 +82,7 @@ class Observer:
         self._damaged: set[Run] = set()
         self._asked_at = -math.inf
         self._jobs: dict[str, slurm.Job | str] = {}  # a forgotten job has at most a recorded state
+        self._foreign: set[str] = set()  # batches that were submitted to another cluster
         self._handovers: dict[str, Handover] = {}  # recorded, and so final
         self._adopted: dict[str, Handover] = {}  # of batches whose submitter left no record
 
@@ -145,7 +147,10 @@ class Observer:
                 ids = slurm.jobs_by_folder()
                 for name in lost:
                     self._adopted[name] = Handover.to_job_of(ids[name]) if name in ids else NOBODY
-            self._jobs, self.complaint = _jobs_of(list(map(self._with_handover, unended))), None
+            self._jobs, self.complaint = (
+                self._jobs_of(list(map(self._with_handover, unended))),
+                None,
+            )
         except slurm.SlurmError as error:
             complaint = f"Slurm cannot be asked ({error}); states may be out of date"
             if not self.complaint:
@@ -153,9 +158,26 @@ class Observer:
             self._jobs, self.complaint = {}, complaint
         self._asked_at = time.monotonic()
 
+    def _jobs_of(self, statuses: Sequence[Status]) -> dict[str, slurm.Job | str]:
+        submitted = [(s.job_id, s.submission) for s in statuses if s.job_id and s.submission]
+        listed = slurm.jobs({job_id for job_id, _ in submitted})
+        known, unknown = {}, []
+        for job_id, submission in submitted:
+            # Job ids wrap around, so one may be a stranger's by now.
+            if job_id in listed and submission.batch in listed[job_id].script:
+                known[job_id] = listed[job_id]
+            else:
+                unknown.append((job_id, submission))
+        here = slurm.cluster() if any(each.cluster for _, each in unknown) else None
+        self._foreign |= {each.batch for _, each in unknown if each.cluster not in (None, here)}
+        forgotten = [job_id for job_id, each in unknown if each.batch not in self._foreign]
+        return {**dict.fromkeys(forgotten, ""), **slurm.recorded_states(forgotten), **known}
+
     def _settled(self, status: Status, dead_queues: set[Process]) -> Status:
         run, submission = status.run, status.submission
         assert submission
+        if submission.batch in self._foreign:
+            return _on_other_cluster(replace(status, other_cluster=submission.cluster))
         job = self._jobs.get(status.job_id or "")
         if status.job_id:
             is_gone = job.has_ended if isinstance(job, slurm.Job) else job is not None
@@ -181,18 +203,6 @@ class Observer:
             if run not in self._damaged:
                 self._damaged.add(run)
                 pass_over(run.id, error)
-
-
-def _jobs_of(statuses: Sequence[Status]) -> dict[str, slurm.Job | str]:
-    batches = {s.job_id: s.submission.batch for s in statuses if s.job_id and s.submission}
-    # Job ids wrap around, so one may be a stranger's by now.
-    known = {
-        job_id: job
-        for job_id, job in slurm.jobs(batches).items()
-        if job_id in batches and batches[job_id] in job.script
-    }
-    forgotten = [job_id for job_id in batches if job_id not in known]
-    return {**dict.fromkeys(forgotten, ""), **slurm.recorded_states(forgotten), **known}
 
 
 def _as_decided(status: Status) -> Status | None:
@@ -225,6 +235,19 @@ def _living(status: Status) -> Status:
         return replace(status, waiting_for="being submitted")
     reason = pending.reason if pending and pending.reason != "None" else ""
     return replace(status, waiting_for=reason)
+
+
+def _on_other_cluster(status: Status) -> Status:
+    """Only the records can tell, and they do not show a job that has ended without a word."""
+    assert status.submission
+    own, run = status.own_attempt, status.run
+    if own and not (own.decision and own.decision.action == "requeue"):
+        limit_s = run.config().resources.time_min * 60 or math.inf
+        if time.time() - own.started < limit_s:
+            return replace(status, state="running")
+    if run.cancel_requested(status.submission.number):
+        return _ended_by(vanishing.CANCELLED, status)
+    return replace(status, waiting_for=f"on the cluster {status.other_cluster}")
 
 
 def _awaits_parents(status: Status) -> bool:

@@ -77,11 +77,16 @@ class Pulse(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("beats", ctypes.c_int64),
         ("note", ctypes.c_char * _NOTE_BYTES),
+        # Only append: a keeper that is running may be of an older release than its rank.
+        ("save_s", ctypes.c_float),  # how long the last checkpoint took
+        ("waiting_s", ctypes.c_int32),  # in one collective, before the loop
     )
 
     @classmethod
     def open(cls, path: Path) -> "Pulse":
         with path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) < ctypes.sizeof(cls):
+                file.truncate(ctypes.sizeof(cls))
             return cls.from_buffer(mmap.mmap(file.fileno(), ctypes.sizeof(cls)))
 
     def enter(self, phase: Phase) -> None:

@@ -74,6 +74,7 @@ class Submission(Struct):
     code: Code | None = None
     after: dict[str, int] = {}  # the runs that it waits for, and their submissions
     earlier_jobs: list[str] = []  # Slurm would not requeue these, so each submitted the next
+    cluster: str | None = None  # the Slurm that has its job; others may share the file system
 
 
 class Process(Struct, frozen=True):
@@ -137,6 +138,7 @@ class Failure(Struct, omit_defaults=True):
     output: str = ""  # the rank's last lines
     peak_mb: int | None = None
     broken_host: bool = False  # the hardware is at fault, so another try there is pointless
+    peer: str | None = None  # the host that `host` fell silent to; either may be at fault
     victims: list[int] = []
     groups: list[StackGroup] = []
 
@@ -164,6 +166,8 @@ class Attempt(Struct):
     ranks: list[Rank] = []
     findings: dict[str, list[Finding]] = {}  # by host
     ended: float | None = None
+    save_s: float = 0  # how long its last save or its stop took, whichever was longer
+    stalled: bool = False  # its ranks mostly waited for each other, and never began their steps
     progressed: bool = False
     failure: Failure | None = None
     decision: Decision | None = None

@@ -1,8 +1,11 @@
 """A job as it sees itself from inside, between its start and its next requeue."""
 
+import math
 import os
 import re
 import socket
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +13,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hpcseq.scheduler import slurm
+from hpcseq.scheduler import grace, slurm
 from hpcseq.scheduler.slurm import SlurmError
 
 Interruption = Literal["preempted", "time_limit", "cancelled"]
+_REQUEUEING = threading.Lock()  # a second request at once would be refused
 
 
 class LocalAllocation(Struct):
@@ -26,6 +30,18 @@ class LocalAllocation(Struct):
 
     def address(self, nodes: int) -> str:
         return "127.0.0.1"
+
+    def hosts(self) -> list[str]:
+        return [self.host()]
+
+    def down_hosts(self) -> list[str]:
+        return []
+
+    def is_in_reach(self) -> bool:
+        return True
+
+    def presumed_time_left_s(self, limit_min: int) -> float:
+        return math.inf
 
     def time_left_s(self) -> float | None:
         return None
@@ -53,7 +69,9 @@ class SlurmAllocation(Struct):
         if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
             job_id = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         log, restarts = log_of(job_id), int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        return cls(job_id, restarts, log, log.stat().st_size if log.exists() else 0)
+        with suppress(FileNotFoundError), log.open("rb") as file:  # NFS's `stat` may be old
+            return cls(job_id, restarts, log, file.seek(0, os.SEEK_END))
+        return cls(job_id, restarts, log, 0)
 
     @property
     def name(self) -> str:
@@ -70,9 +88,36 @@ class SlurmAllocation(Struct):
             return slurm.call("sinfo", "-h", "-a", "-N", "-n", self.host(), "-o", "%o").split()[0]
         return socket.gethostname()
 
+    def hosts(self) -> list[str]:
+        """The job's nodes, in the order of their ranks."""
+        return slurm.call("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+
+    def down_hosts(self) -> list[str]:
+        """Those of the job's nodes that Slurm has given up, as far as it can be asked."""
+        nodes = ["-N", "-n", os.environ["SLURM_JOB_NODELIST"]]
+        with suppress(SlurmError):
+            listing = slurm.call("sinfo", "-h", "-a", *nodes, "-O", "NodeList:|,StateComplete:")
+            states = dict(line.split("|") for line in listing.split())
+            return [host for host, state in states.items() if state.startswith("down")]
+        return []
+
+    def is_in_reach(self) -> bool:
+        """Whether the controller answers this node."""
+        with suppress(SlurmError):
+            self._job()
+            return True
+        return False
+
+    def presumed_time_left_s(self, limit_min: int) -> float:
+        """Without asking the controller. Before 23.02 this counts from now, and not the start."""
+        if end := os.environ.get("SLURM_JOB_END_TIME"):
+            return int(end) - time.time()
+        return limit_min * 60 or math.inf
+
     def time_left_s(self) -> float | None:
+        """None if Slurm does not say, or counts down a grace time instead."""
         job = self._job()
-        return job.time_left_s if job else None
+        return job.time_left_s if job and not job.has_preempt_time else None
 
     def interruption(self) -> Interruption | None:
         """Why Slurm is ending the job, if it is. Its signal is SIGTERM whatever the reason."""
@@ -105,12 +150,22 @@ class SlurmAllocation(Struct):
         return job is None or job.restarts > self.restarts
 
     def requeue(self) -> None:
-        """Unless that is done."""
-        job = self._job()
-        if job and job.restarts == self.restarts:
+        """Have Slurm requeue the job, unless it has. Raises SlurmError if a new job must do."""
+        with _REQUEUEING:
+            job = self._job()
+            if not job or job.restarts != self.restarts:
+                return
+            if (way := grace.way_back(self.job_id, job)) == "exit":
+                return
+            if way == "successor":
+                with suppress(SlurmError):  # it may be ending already
+                    slurm.call("scontrol", "update", f"JobId={self.job_id}", "Requeue=0")
+                raise SlurmError("a requeue would leave the job marked as preempted")
             # A plain requeue revives a cancelled job. `Incomplete` spares it, but also one that
             # Slurm itself is ending.
-            is_ending = job.reason == "TimeLimit" or self._is_taken_away()
+            is_ending = job.reason == "TimeLimit" or (
+                job.state != "RUNNING" and self._is_taken_away()
+            )
             slurm.call("scontrol", "requeue", *([] if is_ending else ["Incomplete"]), self.job_id)
 
     def _is_taken_away(self) -> bool:

@@ -1,5 +1,6 @@
 """Slurm's commands, and what they print."""
 
+import math
 import os
 import random
 import re
@@ -34,6 +35,10 @@ _SITE_VARIABLES = tuple(
     f"SLURM_{name}" for name in ("CLUSTERS", "CONF", "CONF_SERVER", "JWT", "SACK_SOCKET")
 )
 _MISLEADING_VARIABLES = ("SBATCH_CLUSTERS", "SBATCH_WAIT")
+_TRANSIENT = re.compile(
+    "Unable to contact|Unexpected message|timed out|Zero Bytes|standby mode|Rate limit"
+    "|Communication connection failure|No route to host|Network is unreachable"
+)
 
 
 class SlurmError(Exception):
@@ -41,8 +46,7 @@ class SlurmError(Exception):
 
     @property
     def is_transient(self) -> bool:
-        signs = "Unable to contact|Unexpected message|timed out|Zero Bytes|standby mode|Rate limit"
-        return bool(re.search(signs, str(self)))
+        return bool(_TRANSIENT.search(str(self)))
 
     @property
     def is_over_limit(self) -> bool:
@@ -130,12 +134,18 @@ def _queue(*filters: str) -> dict[str, Job]:
                 state,
                 int(restarts),
                 preempted[:1].isdigit(),
-                units.seconds(left, "TimeLeft") if left[:1].isdigit() else None,
+                _seconds(left),
                 start if start[:1].isdigit() else None,
                 reason,
                 script,
             )
     return found
+
+
+def _seconds(time_left: str) -> float | None:
+    if time_left == "UNLIMITED":
+        return math.inf
+    return units.seconds(time_left, "TimeLeft") if time_left[:1].isdigit() else None
 
 
 def recorded_states(job_ids: Collection[str]) -> dict[str, str]:
@@ -202,16 +212,24 @@ def signal_process(job_id: str, host: str, pid: int, signum: signal.Signals) -> 
     call("srun", *step, "sh", "-c", f"kill -{signum.value} {pid}")
 
 
+def config() -> dict[str, str]:
+    """The site's settings, by their names in slurm.conf."""
+    lines = (line.partition("=") for line in call("scontrol", "show", "config").splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
+
+
+def cluster() -> str:
+    """This cluster, in words that tell it from another. Many keep the default ClusterName."""
+    site = config()
+    controller = site.get("SlurmctldHost[0]", "").partition("(")[0]
+    return f"{site['ClusterName']} ({controller}:{site['SlurmctldPort']})"
+
+
 def max_array_size() -> int:
     """How many tasks one array may have here."""
-    limits = []
-    for line in call("scontrol", "show", "config").splitlines():
-        key, _, value = (part.strip() for part in line.partition("="))
-        if key == "MaxArraySize":
-            limits.append(int(value))
-        elif key == "SchedulerParameters" and "max_array_tasks=" in value:
-            limits.append(int(value.partition("max_array_tasks=")[2].partition(",")[0]))
-    return max(1, min(limits, default=1))
+    site = config()
+    lower = re.findall(r"max_array_tasks=(\d+)", site.get("SchedulerParameters", ""))
+    return max(1, min(map(int, [site["MaxArraySize"], *lower])))
 
 
 def is_here() -> bool:

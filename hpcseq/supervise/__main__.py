@@ -6,6 +6,7 @@ python -m hpcseq.supervise RUN SUBMISSION ALLOCATION GPUS CPUS     under the loc
 
 import asyncio
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,13 +18,15 @@ from hpcseq.supervise.post import KEEPER_SIGNALS, Post
 
 
 async def main(post: Post) -> None:
-    config = post.run.config()
+    config = post.run.config()  # nobody counts on the event loop yet
     duties = [Keeper(post, config).serve()]
     if post.rank == 0:
         duties.append(coordinate(post, config))
     await asyncio.gather(*duties)
 
 
+# Before Python 3.11.5, vfork stops every thread until an exec that may wait for a file server.
+subprocess._USE_VFORK = False  # type: ignore[misc]
 signal.pthread_sigmask(signal.SIG_SETMASK, KEEPER_SIGNALS)
 match sys.argv[1:]:
     case [batch]:

@@ -2,12 +2,12 @@
 
 import asyncio
 import sys
-import time
+from contextlib import closing
 
 from hpcseq.config.schema import Config
-from hpcseq.runs.records import Attempt
+from hpcseq.runs.records import FINAL_STATES, Attempt
 from hpcseq.runs.run import Superseded
-from hpcseq.supervise import settle
+from hpcseq.supervise import network, settle
 from hpcseq.supervise.clock import patience_s
 from hpcseq.supervise.gang import GATHERING_S, Gang
 from hpcseq.supervise.post import Post
@@ -19,31 +19,36 @@ async def coordinate(post: Post, config: Config) -> None:
     gang = Gang(post, patience_s(config.restart))
     await gang.open()
     await gang.until(lambda: len(gang.keepers) == gang.size or gang.lost, GATHERING_S)
+    gang.master_address = await asyncio.to_thread(
+        network.master_address, config.cluster, post.nodes, gang.reached_at
+    )
     try:
         if await asyncio.to_thread(_take_over, post, config):
-            await _restart_loop(post, config, gang)
+            with closing(Stopping(post, config, gang)) as stopping:
+                await _restart_loop(post, config, gang, stopping)
     except Superseded as error:
         print(f"hpcseq: {error}", file=sys.stderr)
     await gang.dismiss()
 
 
-async def _restart_loop(post: Post, config: Config, gang: Gang) -> None:
+async def _restart_loop(post: Post, config: Config, gang: Gang, stopping: Stopping) -> None:
     # Files are touched from threads: a stalled file server must not silence the coordinator.
-    run, stopping = post.run, Stopping(post, config, gang)
-    number = max(run.attempt_numbers(), default=0)
+    run = post.run
+    number = max(await asyncio.to_thread(run.attempt_numbers), default=0)
     while True:
         number += 1
         attempt: Attempt = await asyncio.to_thread(
             run.begin_attempt, number, post.submission, post.allocation.name
         )
         attempt.gpus = post.gpus * post.nodes
-        attempt.failure = await Watch(run, config, gang, stopping, attempt).to_the_end()
-        decision = await asyncio.to_thread(settle.close, run, config, attempt, time.time())
+        attempt.failure = await Watch(post, config, gang, stopping, attempt).to_the_end()
+        decision = await asyncio.to_thread(settle.close, run, config, attempt)
+        if decision.action in FINAL_STATES:
+            return
         if decision.action == "restart" or config.cluster.is_local:  # Slurm has a wait of its own
             await gang.until(stopping.is_requested, decision.delay_s)
         if decision.action == "requeue":
             await asyncio.to_thread(settle.requeue, run, attempt, post.allocation)
-        if decision.action != "restart":
             return
 
 

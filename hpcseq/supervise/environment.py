@@ -10,8 +10,10 @@ from functools import cache
 from pathlib import Path
 
 from hpcseq.config.schema import Config
+from hpcseq.runs import files
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
+from hpcseq.supervise import network
 from hpcseq.supervise.post import Post
 from hpcseq.supervise.wire import Start
 
@@ -54,9 +56,11 @@ def folder(run: Run, config: Config) -> str:
     return run.identity.cwd if run.identity.command or config.has_own_model else str(run.dir)
 
 
-def variables(post: Post, config: Config, start: Start) -> dict[str, str]:
-    run, own = post.run, dict(os.environ) | config.cluster.env
+def variables(post: Post, config: Config, start: Start, own_address: str) -> dict[str, str]:
+    run, cluster = post.run, config.cluster
+    own = dict(os.environ) | network.chosen_variables(cluster, post.nodes) | cluster.env
     unless_set = {
+        **network.found_variables(post.nodes, own_address),
         "OMP_NUM_THREADS": post.cpus,
         "PYTHONUNBUFFERED": 1,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
@@ -100,4 +104,5 @@ def _code(run: Run) -> tuple[Path, Path] | None:
     if not (submission and submission.code):
         return None
     snapshot = Root.holding(run).snapshot_dir(submission.code.snapshot)
+    files.refresh(snapshot)
     return Path(submission.code.project), snapshot.resolve(strict=True)  # rather fail than go on

@@ -33,6 +33,7 @@ class Family:
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, scratch_dir],
             stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -42,10 +43,9 @@ class Family:
         assert self._guard.stdin
         os.write(self._guard.stdin.fileno(), f"{leader}\n".encode())
 
-    def send_signal(self, signum: signal.Signals) -> None:
-        for process in self._members():
-            with suppress(psutil.Error):
-                process.send_signal(signum)
+    def ask_to_stop(self, signum: signal.Signals) -> None:
+        """Signal the program, and not the container runtime that it needs in order to save."""
+        _send(signum, [each for each in self._members() if not _serves_a_container(each)])
 
     def kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -56,8 +56,9 @@ class Family:
         with suppress(psutil.Error):
             leader = psutil.Process(self._leader)
             for process in (leader, *leader.children(recursive=True)):
-                if Path(process.exe()).name.lower().startswith("python"):
-                    return process
+                with suppress(psutil.Error):  # a setuid container runtime does not say
+                    if Path(process.exe()).name.lower().startswith("python"):
+                        return process
         return None
 
     def has_survivors(self) -> bool:
@@ -73,7 +74,7 @@ class Family:
         """Once the leader is dead, see to the rest."""
         self.kill_group()
         while self.has_survivors():
-            self.send_signal(signal.SIGKILL)
+            _send(signal.SIGKILL, self._members())
             await asyncio.sleep(_POLL_S)
         self.dismiss_guard()
 
@@ -90,3 +91,19 @@ class Family:
                 if os.getsid(process.pid) not in others:
                     members.append(process)
         return members
+
+
+def _send(signum: signal.Signals, processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signum)
+
+
+def _serves_a_container(process: psutil.Process) -> bool:
+    """Whether it serves files through FUSE, as `squashfuse` does those of an image."""
+    with suppress(OSError):
+        for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(OSError):
+                if descriptor.readlink() == Path("/dev/fuse"):
+                    return True
+    return False

@@ -26,6 +26,9 @@ class Gang:
         self.clock = AwakeClock()
         self.keepers: dict[int, wire.Hello] = {}
         self.lost: list[int] = []
+        self.silent: set[int] = set()  # of those, the ones whose connection nobody closed
+        self.patience_s = patience_s
+        self.save_s = 0.0  # how long rank 0's last checkpoint took
         self.signals: list[str] = []  # that the keepers have received
         # Of the current attempt:
         self.findings: dict[str, list[Finding]] = {}
@@ -33,8 +36,8 @@ class Gang:
         self.beats: dict[int, wire.Beat] = {}
         self.saved: set[int] = set()
         self.ended: dict[int, wire.Ended] = {}  # in order of arrival
-        self.address = post.allocation.address(post.nodes)
-        self._post, self._patience_s = post, patience_s
+        self.master_address = self.reached_at = "127.0.0.1"
+        self._post = post
         self._secret = secrets.token_hex(16)
         self._links: dict[int, wire.Link[wire.Report]] = {}
         self._heard_at: dict[int, float] = {}
@@ -43,26 +46,30 @@ class Gang:
     async def open(self) -> None:
         """Listen, and tell the keepers where, in a file that only the run's owner can read."""
         _allow_open_files(self.size + _SPARE_FILES)
+        address = await asyncio.to_thread(self._post.allocation.address, self._post.nodes)
+        self._loopback = address if address.startswith("127.") else None
         listener = self._bind()
         self._server = await asyncio.start_server(
             self._attend, sock=listener, limit=wire.MAX_LINE_BYTES, backlog=4096
         )
         self._ticker = asyncio.create_task(self._tick())
-        rendezvous = wire.Rendezvous(self.address, listener.getsockname()[1], self._secret)
-        files.write(self._post.rendezvous_file, files.as_json(rendezvous), mode=0o600)
+        rendezvous = files.as_json(
+            wire.Rendezvous(address, listener.getsockname()[1], self._secret)
+        )
+        await asyncio.to_thread(files.write, self._post.rendezvous_file, rendezvous, 0o600)
 
     async def dismiss(self) -> None:
         self.send(wire.Dismiss())
-        await self.until(lambda: not self._links, self._patience_s)
+        await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
-        self._post.rendezvous_file.unlink(missing_ok=True)
+        await asyncio.to_thread(self._post.rendezvous_file.unlink, missing_ok=True)
 
     def start(self, attempt: int) -> None:
         self.findings, self.started, self.beats, self.ended = {}, {}, {}, {}
         self.saved = set()
         with self._bind() as probe:
             port = probe.getsockname()[1]
-        self.send(wire.Start(attempt, self.address, port))
+        self.send(wire.Start(attempt, self.master_address, port, self.reached_at))
 
     def send(self, order: wire.Order) -> None:
         for link in self._links.values():
@@ -95,8 +102,8 @@ class Gang:
 
     def _bind(self) -> socket.socket:
         # On a real cluster a node may resolve its own name to loopback, so listen everywhere.
-        if self.address.startswith("127."):
-            return socket.create_server((self.address, 0))
+        if self._loopback:
+            return socket.create_server((self._loopback, 0))
         if socket.has_dualstack_ipv6():
             return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
         return socket.create_server(("", 0))
@@ -107,7 +114,8 @@ class Gang:
             self.send(wire.Ping())
             now = self.clock.now()
             for rank in list(self._links):
-                if now - self._heard_at[rank] > self._patience_s:
+                if now - self._heard_at[rank] > self.patience_s:
+                    self.silent.add(rank)
                     self.lose(rank)
             self.wake()
 
@@ -117,6 +125,8 @@ class Gang:
             hello = await asyncio.wait_for(link.receive(), _HELLO_S)
             if isinstance(hello, wire.Hello) and self._admits(hello):
                 self.keepers[hello.rank], self._links[hello.rank] = hello, link
+                if hello.host != self._post.allocation.host():
+                    self.reached_at = link.own_address
                 if len(self.keepers) == self.size:
                     self._server.close()  # from now on no stranger can even take up a connection
                 report: wire.Report | None = hello
@@ -136,6 +146,8 @@ class Gang:
             case wire.Beat():
                 if rank in self.started and rank not in self.ended:
                     self.beats[rank] = report
+                if rank == 0 and report.save_s:
+                    self.save_s = report.save_s
                 return
             case wire.Checked() if report.findings:
                 self.findings[self.keepers[rank].host] = report.findings

@@ -9,7 +9,7 @@ from hpcseq.supervise.wire import Beat
 # With no restart.hang_after:
 _STEP_FLOOR_S = 600
 _STEP_FACTOR, _FIRST_STEP_FACTOR = 10, 2  # times the longest pause so far
-_JOINING_S = 600
+_JOINING_S = 600  # also for one collective that every rank is in, before the loop
 _OUTSIDE_STEPS_S = 3600
 _STOPPED_S = 30
 # With one, start-up and saving get more than a step does.
@@ -34,6 +34,10 @@ class HangWatch:
             self._stopped_at = now
         elif now - self._stopped_at > (self._hang_after_s or _STOPPED_S):
             return f"it stood still for {now - self._stopped_at:.0f} s"
+
+        waiting_s = min((beat.waiting_s for beat in beats.values()), default=0)
+        if self._hang_after_s is None and waiting_s > _JOINING_S:
+            return f"every rank has waited in a collective for {waiting_s} s, before its first step"
 
         signs = {rank: (beat.beats, beat.output_bytes) for rank, beat in beats.items()}
         phases = {beat.phase for beat in beats.values()}

@@ -5,11 +5,10 @@ import os
 import signal
 import sys
 
-import msgspec
-
 from hpcseq.config.schema import Config
-from hpcseq.runs.records import Failure
-from hpcseq.supervise import checks, wire
+from hpcseq.runs import files
+from hpcseq.runs.records import Failure, Finding
+from hpcseq.supervise import checks, environment, network, prefix, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock, patience_s
 from hpcseq.supervise.gang import GATHERING_S
 from hpcseq.supervise.post import KEEPER_SIGNALS, STOP_SIGNALS, Post
@@ -27,6 +26,7 @@ class Keeper:
         self._rank: RankProcess | None = None
         self._orders: asyncio.Queue[wire.Stop | wire.Save | wire.Kill] = asyncio.Queue()
         self._starter = Starter(post, config)
+        self._of_prefix: list[Finding] | None = None
 
     async def serve(self) -> None:
         """Follow orders until dismissed, or until the coordinator is lost."""
@@ -54,15 +54,16 @@ class Keeper:
     async def _connect(self) -> None:
         path = self._post.rendezvous_file
         problem = f"{path} did not appear; is the root on a shared file system?"
-        while self._clock.now() < GATHERING_S:
-            # Listing the folder ends NFS's memory that the file was absent.
-            if path in path.parent.iterdir():
-                at = msgspec.json.decode(path.read_bytes(), type=wire.Rendezvous)
+        # Longer than keeper 0 waits: only it can record which node never came.
+        while self._clock.now() < 2 * GATHERING_S:
+            if await asyncio.to_thread(files.exists, path):
+                at = await asyncio.to_thread(files.read, path, wire.Rendezvous)
                 try:
                     streams = await asyncio.open_connection(at.address, at.port)
                 except OSError as error:
                     problem = f"cannot reach keeper 0 at {at.address}:{at.port}: {error}"
-                    break
+                    await asyncio.sleep(TICK_S)
+                    continue
                 self._link = wire.Link(*streams, wire.Order)
                 self._link.send(wire.Hello(at.secret, self._post.rank, self._host, os.getpid()))
                 self._heard_at = self._clock.now()
@@ -85,17 +86,15 @@ class Keeper:
 
     async def _keep_rank(self, start: wire.Start) -> None:
         rank_number = self._post.rank
-        findings = await asyncio.to_thread(checks.before_attempt, self._post, self._config.cluster)
-        self._link.send(wire.Checked(findings))
-        refusal = checks.refusal(findings)
-        warnings = [found.text for found in findings if found.level == "warning"]
-        if not refusal:
-            try:
+        try:
+            variables, findings = await asyncio.to_thread(self._prepare, start)
+            self._link.send(wire.Checked(findings))
+            if not (refusal := checks.refusal(findings)):
                 rank = RankProcess(self._post, self._config, start, self._starter)
-                await rank.start(warnings)
+                await rank.start(variables, [f.text for f in findings if f.level == "warning"])
                 self._rank = rank
-            except OSError as error:
-                refusal = Failure("exception", f"cannot start the rank: {error}")
+        except OSError as error:
+            refusal = Failure("exception", f"cannot start the rank: {error}")
         if refusal:
             refusal.rank, refusal.host = rank_number, self._host
             self._link.send(wire.Ended(rank_number, self._host, 1, refusal))
@@ -107,6 +106,21 @@ class Keeper:
             duty.cancel()
         self._rank = None
         self._link.send(ended)
+
+    def _prepare(self, start: wire.Start) -> tuple[dict[str, str], list[Finding]]:
+        """Return the rank's variables and, from a node's first keeper, the checks of that node."""
+        post, config = self._post, self._config
+        files.refresh(post.run.staging_dir(start.attempt))  # another host made it
+        address = self._link.own_address if post.node else start.reached_at
+        variables = environment.variables(post, config, start, address)
+        findings = checks.before_attempt(post, config.cluster)
+        if post.local_rank == 0:
+            if self._of_prefix is None:
+                folder = environment.folder(post.run, config)
+                self._of_prefix = prefix.check(config.cluster.prefix, variables, folder)
+            findings += network.check(config.cluster, post.nodes, start.master_address)
+            findings += self._of_prefix
+        return variables, findings
 
     async def _obey(self, rank: RankProcess) -> None:
         while not isinstance(order := await self._orders.get(), wire.Kill):

@@ -68,9 +68,16 @@ def _reason_to_give_up(stalled: Sequence[Failure], policy: Restart) -> str | Non
 
 
 def _suspects(history: Sequence[Attempt]) -> list[str]:
-    """Hosts blamed twice, or once for their hardware, the most blamed first."""
+    """Hosts blamed twice, or once for their hardware or their silence.
+
+    Those that took part in the most failures come first, since a job may not spare them all.
+    """
     blamed: Counter[str] = Counter()
+    involved: Counter[str | None] = Counter()
     for failure in (attempt.failure for attempt in history):
         if failure and failure.host and failure.cause in _HOST_CAUSES:
-            blamed[failure.host] += 2 if failure.broken_host else 1
-    return [host for host, count in blamed.most_common() if count >= 2]
+            blamed[failure.host] += 2 if failure.broken_host or failure.peer else 1
+            blamed.update([failure.peer] if failure.peer else [])
+            involved.update([failure.host, failure.peer])
+    suspects = [host for host, count in blamed.most_common() if count >= 2]
+    return sorted(suspects, key=lambda host: -involved[host])

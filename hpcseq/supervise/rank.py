@@ -11,7 +11,7 @@ import psutil
 from hpcseq.config.schema import Config
 from hpcseq.runs import keepsakes, pulse
 from hpcseq.runs.pulse import Duties, Phase, Pulse, Scratch
-from hpcseq.supervise import environment, last_words, wire
+from hpcseq.supervise import last_words, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock
 from hpcseq.supervise.family import Family
 from hpcseq.supervise.memory import OomWatch
@@ -41,11 +41,11 @@ class RankProcess:
         self._pulse = Pulse.open(self._scratch.pulse)
         self._family = Family(self._scratch.dir, starter.standby_pid)
 
-    async def start(self, warnings: list[str]) -> None:
+    async def start(self, variables: dict[str, str], warnings: list[str]) -> None:
+        variables = variables | {pulse.VARIABLE: str(self._scratch.dir)}
+        first_lines = "".join(f"hpcseq: warning: {text}\n" for text in warnings)
         try:
-            self._log.write_text("".join(f"hpcseq: warning: {text}\n" for text in warnings))
-            variables = environment.variables(self._post, self._config, self._start)
-            variables[pulse.VARIABLE] = str(self._scratch.dir)
+            await asyncio.to_thread(self._log.write_text, first_lines)
             self.pid = await self._starter.start(variables, self._log)
         except OSError:
             self._family.dismiss_guard()
@@ -58,8 +58,14 @@ class RankProcess:
         if not knows_python and self._beats % _LOOK_FOR_PYTHON_EVERY == 0:
             self._python = self._family.interpreter()
         self._beats += 1
-        phase = Phase(self._pulse.phase)
-        return wire.Beat(phase, self._pulse.beats, self._output_bytes, self._is_stopped())
+        return wire.Beat(
+            Phase(self._pulse.phase),
+            self._pulse.beats,
+            self._output_bytes,
+            self._is_stopped(),
+            self._pulse.save_s,
+            self._pulse.waiting_s,
+        )
 
     async def watch_output(self) -> None:
         """Measure the log where it is a sign of life. Apart from the beat, since NFS may stall."""
@@ -76,7 +82,7 @@ class RankProcess:
         self.is_stopping.set()
         self._pulse.stop = True
         if not Phase(self._pulse.phase).in_loop:
-            self._family.send_signal(self._config.restart.stop_signum)
+            self._family.ask_to_stop(self._config.restart.stop_signum)
 
     async def let_save(self) -> None:
         """Raise the alarm, and wait until the rank has saved what it can, or for the deadline."""

@@ -2,7 +2,7 @@
 
 import os
 import signal
-import time
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -17,7 +17,7 @@ from hpcseq.scheduler.allocation import Allocation, SlurmAllocation
 from hpcseq.scheduler.slurm import SlurmError
 
 _FOR_THE_FIRST_JOB = ("begin", "dependency", "hold")
-_TRIES, _RETRY_AFTER_S = 20, 5
+_ONE_AT_A_TIME = threading.Lock()  # or two threads could each submit a successor
 
 
 def go_on(
@@ -30,14 +30,8 @@ def go_on(
     if not isinstance(allocation, SlurmAllocation):
         return []  # the local queue starts afresh any run whose keepers exit before its end
     options, avoided = _avoiding(run.config(), suspects)
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            job_id = _next_job(run, submission, allocation, options)
-            break
-        except SlurmError as error:
-            if not (error.is_transient and tries_left):
-                raise
-            time.sleep(_RETRY_AFTER_S)
+    with _ONE_AT_A_TIME:
+        job_id = _next_job(run, submission, allocation, options)
     if job_id and avoided:
         with suppress(SlurmError):
             slurm.exclude(job_id, options["exclude"])
@@ -52,8 +46,12 @@ def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, 
         options.pop(option, None)
     for host in suspects:
         without = {"exclude": ",".join(filter(None, [options.get("exclude"), host]))}
-        with suppress(SlurmError):
+        try:
             sbatch.rehearse(options | without)
+        except SlurmError as error:
+            if error.is_transient:
+                raise
+        else:
             options |= without
             avoided.append(host)
     return options, avoided

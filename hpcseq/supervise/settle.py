@@ -1,17 +1,23 @@
 """Closing an attempt: recording its end, deciding, and doing what was decided."""
 
+import re
 import time
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from hpcseq.config.schema import Config
 from hpcseq.runs import metrics
 from hpcseq.runs.records import Attempt, Decision, Failure
-from hpcseq.runs.run import Run
+from hpcseq.runs.run import Run, Superseded
 from hpcseq.scheduler.allocation import Allocation, Interruption
 from hpcseq.scheduler.slurm import SlurmError
 from hpcseq.supervise import job_script, policy, requeueing
 
 NO_NEXT_JOB = "Slurm neither requeued the job nor took a new one"
 _COLLECTIVE_TIMEOUT_S = 1800  # torch's longest by default
+_RETRY_AFTER_S = 5
+_LAUNCH_FAILED = re.compile(r"Task launch for \S+ failed on node (\S+): ")  # srun's words
 _INTERRUPTED = {
     "preempted": "the job was preempted, requeued or sent SIGTERM",
     "time_limit": "the job reached its time limit",
@@ -19,7 +25,10 @@ _INTERRUPTED = {
 }
 
 
-def interrupted(cause: Interruption) -> Failure:
+def interrupted(cause: Interruption, allocation: Allocation) -> Failure:
+    """Why Slurm ended the job. To its tasks, the loss of a node looks like a preemption."""
+    if cause == "preempted" and (down := allocation.down_hosts()):
+        return Failure("node_lost", f"Slurm set {', '.join(down)} down", host=down[0])
     return Failure(cause, _INTERRUPTED[cause])
 
 
@@ -31,8 +40,14 @@ def is_wanted(run: Run, submission: int) -> bool:
     return bool(run.attempt_numbers()) or all(run.sibling(id).is_complete for id in latest.after)
 
 
-def close(run: Run, config: Config, attempt: Attempt, ended: float) -> Decision:
-    """Decide what follows an attempt whose failure, if any, is known."""
+def close(run: Run, config: Config, attempt: Attempt) -> Decision:
+    """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
+    decision = _decide(run, config, attempt, time.time())
+    run.save_attempt(attempt)
+    return decision
+
+
+def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decision:
     if attempt.failure and attempt.failure.cause == "exit" and not run.free_mb():
         attempt.failure.message = "No space left on device, so the rank could not log its error"
     run.revoke_staging(attempt.number)
@@ -46,37 +61,55 @@ def close(run: Run, config: Config, attempt: Attempt, ended: float) -> Decision:
     attempt.decision = policy.decide([*earlier, attempt], config.restart)
     if attempt.decision.action != "restart":
         metrics.bookmark(run.metrics_file)
-    run.save_attempt(attempt)
     return attempt.decision
 
 
 def close_abandoned(run: Run, config: Config) -> None:
     """Close the last attempt, if its coordinator died before doing so."""
-    attempt = run.last_attempt()
-    if attempt and not attempt.decision:
+    if not (attempt := run.last_attempt()) or attempt.decision:
+        return
+    ended = run.last_written(attempt.number)
+    run.fence(attempt.number)
+    if not (attempt := run.attempt(attempt.number)).decision:  # it may have been only cut off
         if not attempt.failure:
             host = attempt.ranks[0].host if attempt.ranks else None
             attempt.failure = Failure("node_lost", "keeper 0 was lost", rank=0, host=host)
-        close(run, config, attempt, run.last_written(attempt.number))
+        _decide(run, config, attempt, ended)
+        run.save_fenced_attempt(attempt)
 
 
 def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
-    """Do the requeue that an attempt decided on, and record what the scheduler made of it."""
-    assert attempt.decision
-    wanted = attempt.decision.exclude
-    try:
-        attempt.decision.exclude = requeueing.go_on(run, attempt.submission, allocation, wanted)
-        if attempt.decision.exclude == wanted:
-            return
-    except SlurmError as error:
-        attempt.decision = Decision("fail", f"{NO_NEXT_JOB} ({error})")
-    run.save_attempt(attempt)
+    """Do the requeue that an attempt decided on, and record what the scheduler made of it.
+
+    No answer is no refusal: this node may be cut off, and Slurm may have requeued the job already.
+    So it asks until there is one, or the run has gone on without this job.
+    """
+    decision, submission = attempt.decision, attempt.submission
+    assert decision
+    while not run.is_fenced(attempt.number):
+        try:
+            avoided = requeueing.go_on(run, submission, allocation, decision.exclude)
+            attempt.decision = replace(decision, exclude=avoided)
+            break
+        except SlurmError as error:
+            if not error.is_transient:
+                attempt.decision = Decision("fail", f"{NO_NEXT_JOB} ({error})")
+                break
+        if run.cancel_requested(submission):
+            break
+        time.sleep(_RETRY_AFTER_S)
+    if attempt.decision != decision:
+        run.save_attempt(attempt)
 
 
 def after_keepers(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
     """Once every keeper has exited, do what keeper 0 did not live to do."""
-    if not is_wanted(run, submission):
-        return
+    if is_wanted(run, submission):
+        with suppress(Superseded):
+            _stand_in(run, submission, allocation, job_output)
+
+
+def _stand_in(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
     config, last = run.config(), run.last_attempt()
     is_ours = last is not None and last.allocation == allocation.name
     if not (last and is_ours) or (last.decision and last.decision.action == "restart"):
@@ -86,19 +119,26 @@ def after_keepers(run: Run, submission: int, allocation: Allocation, job_output:
         if run.final_state(submission):
             return
         last = run.begin_attempt(last.number + 1 if last else 1, submission, allocation.name)
-        message = "keeper 0 ended before it could start the ranks"
-        lost = Failure("node_lost", message, output=job_output)
-        last.failure = job_script.setup_failure(job_output) or lost
+        last.failure = job_script.setup_failure(job_output) or _not_started(allocation, job_output)
     if not last.decision:
         cause = "cancelled" if run.cancel_requested(submission) else allocation.interruption()
         if cause and (cause == "cancelled" or not last.failure):
-            last.failure = interrupted(cause)
+            last.failure = interrupted(cause, allocation)
         elif not last.failure:
             last.failure = Failure("node_lost", "keeper 0 was lost", 0, allocation.host())
             last.failure.output = job_output
-        close(run, config, last, time.time())
+        close(run, config, last)
     if last.decision and last.decision.action == "requeue":
         requeue(run, last, allocation)
+
+
+def _not_started(allocation: Allocation, job_output: str) -> Failure:
+    if (found := _LAUNCH_FAILED.search(job_output)) and found[1] != allocation.host():
+        message = f"srun on {allocation.host()} could not start the keepers of {found[1]}"
+        return Failure(
+            "node_lost", message, host=found[1], peer=allocation.host(), output=job_output
+        )
+    return Failure("node_lost", "keeper 0 ended before it could start the ranks", output=job_output)
 
 
 def _progressed(run: Run, config: Config, attempt: Attempt, lasted_s: float) -> bool:
@@ -107,4 +147,4 @@ def _progressed(run: Run, config: Config, attempt: Attempt, lasted_s: float) -> 
         return saved_step > attempt.from_step
     if failure and failure.cause in ("hang", "network"):  # waiting is not working
         lasted_s -= config.restart.hang_after_s or _COLLECTIVE_TIMEOUT_S
-    return lasted_s >= config.restart.healthy_after_s
+    return not attempt.stalled and lasted_s >= config.restart.healthy_after_s

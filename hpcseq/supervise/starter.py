@@ -1,5 +1,7 @@
 """Starting one keeper's ranks: from its standby where there is one, and otherwise afresh."""
 
+import asyncio
+import signal
 import subprocess
 from pathlib import Path
 
@@ -22,6 +24,11 @@ class Starter:
         if self._standby and (pid := await self._standby.fork(variables, log)):
             return pid
         self.dismiss_standby()
+        return await asyncio.to_thread(self._start_afresh, variables, log)
+
+    def _start_afresh(self, variables: dict[str, str], log: Path) -> int:
+        # The rank inherits this thread's mask, which is that of the keeper's start-up.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         run, config = self._post.run, self._config
         command, folder = environment.command(run, config), environment.folder(run, config)
         if config.restart.standby and standby.suits(command, folder):

@@ -4,23 +4,32 @@ import asyncio
 from contextlib import suppress
 
 from hpcseq.config.schema import Config
-from hpcseq.scheduler.allocation import Interruption
+from hpcseq.scheduler.allocation import Interruption, SlurmAllocation
 from hpcseq.scheduler.slurm import SlurmError
 from hpcseq.supervise import requeueing
 from hpcseq.supervise.gang import Gang
 from hpcseq.supervise.post import Post
+from hpcseq.supervise.time_limit import TimeLimit
 
-_ASK_AGAIN_S = 600  # a limit can be changed, and a suspension moves the end
-_RETRY_S = 30
 _SIGNAL_S = 2  # for a signal that has reached a rank to reach a keeper too
 _MIN_GRACE_S, _CANCEL_GRACE_S = 5, 30
+_LAST_MOMENT_S = 1
 
 
 class Stopping:
+    """Also sees to it that the job is requeued before its end, whatever else is waited for."""
+
     def __init__(self, post: Post, config: Config, gang: Gang) -> None:
-        self._post, self._config, self._gang = post, config, gang
+        self._post, self._gang = post, gang
         self._cause: Interruption | None = None
-        self._timer = asyncio.create_task(self._await_time_limit())
+        self.limit = TimeLimit(post.allocation, config, gang.clock)
+        self.earlier_save_s = 0.0
+        duties = (self.limit.follow(), self._heed_time_limit(), self._heed_signals())
+        self._tasks = list(map(asyncio.create_task, duties))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
 
     def is_requested(self) -> bool:
         return bool(self._cause or self._gang.signals)
@@ -47,23 +56,31 @@ class Stopping:
 
     @property
     def grace_s(self) -> float:
-        """How long ranks get to save and exit, with some time left over for the requeue."""
-        if self._cause == "cancelled":
-            return _CANCEL_GRACE_S
-        return max(_MIN_GRACE_S, 0.8 * self._config.warn_before_s)
+        """How long ranks get to save and exit."""
+        wanted_s = _CANCEL_GRACE_S if self._cause == "cancelled" else self.limit.saving_s
+        return max(_MIN_GRACE_S, self.limit.shortened(wanted_s))
 
-    async def _await_time_limit(self) -> None:
-        # Slurm's --signal comes up to a minute early, and kills ranks that do not expect it.
-        while True:
-            try:
-                left_s = await asyncio.to_thread(self._post.allocation.time_left_s)
-            except SlurmError:
-                await asyncio.sleep(_RETRY_S)
-                continue
-            if left_s is None:
-                return
-            if left_s <= self._config.warn_before_s:
-                self._cause = self._cause or "time_limit"
-                self._gang.wake()
-                return
-            await asyncio.sleep(min(_ASK_AGAIN_S, left_s - self._config.warn_before_s))
+    def _is_time_to_stop(self) -> bool:
+        self.limit.allow_for(max(self.earlier_save_s, self._gang.save_s))
+        return self.limit.left_s <= self.limit.lead_s
+
+    async def _heed_time_limit(self) -> None:
+        await self._gang.until(self._is_time_to_stop)
+        self._cause = self._cause or "time_limit"
+        self._gang.wake()
+        await self._gang.until(lambda: self.limit.left_s <= _LAST_MOMENT_S)
+        # This touches no file, since a stalled file server may be what has held the attempt up.
+        if self._cause != "cancelled" and isinstance(self._post.allocation, SlurmAllocation):
+            with suppress(SlurmError):
+                await asyncio.to_thread(self._post.allocation.requeue)
+
+    async def _heed_signals(self) -> None:
+        """Ask again at each new signal: a preemption's grace time may be over."""
+        signals, heard = self._gang.signals, 0
+
+        def has_news() -> bool:
+            return len(signals) > heard
+
+        while await self._gang.until(has_news):
+            heard = len(signals)
+            await self.cause()

@@ -2,28 +2,34 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from hpcseq.config.schema import Config
+from hpcseq.runs import files
 from hpcseq.runs.pulse import Phase
 from hpcseq.runs.records import Attempt, Failure, Rank
-from hpcseq.runs.run import Run
-from hpcseq.supervise import wire
+from hpcseq.scheduler.allocation import Interruption
+from hpcseq.supervise import losses, wire
 from hpcseq.supervise.blame import blame
 from hpcseq.supervise.diagnosis import own_fault
 from hpcseq.supervise.gang import Gang
 from hpcseq.supervise.hangs import HangWatch
+from hpcseq.supervise.post import Post
 from hpcseq.supervise.settle import interrupted
 from hpcseq.supervise.stopping import Stopping
 
 _CULPRIT_S = 5  # a victim may exit before the rank that brought it down
 _DYING_S = 60
+_STALL_S = 5  # a file server that takes longer to answer has stalled
+_DOWN_PATIENCE_S = 3  # with keepers, once Slurm has given a node up
 
 
 class Watch:
     def __init__(
-        self, run: Run, config: Config, gang: Gang, stopping: Stopping, attempt: Attempt
+        self, post: Post, config: Config, gang: Gang, stopping: Stopping, attempt: Attempt
     ) -> None:
-        self._run, self._gang, self._stopping, self._attempt = run, gang, stopping, attempt
+        self._post, self._gang, self._stopping, self._attempt = post, gang, stopping, attempt
+        self._run = post.run
         self._hang_after_s, self._saving_s = (
             config.restart.hang_after_s,
             config.checkpoint.deadline_s,
@@ -36,13 +42,12 @@ class Watch:
         await stopping.check_for_cancel()
         if stopping.is_requested() or gang.lost or len(gang.keepers) < gang.size:
             cause = await stopping.cause()
-            return interrupted(cause) if cause else self._lost_keeper()
+            return await (self._interrupted(cause) if cause else losses.explain(self._post, gang))
 
         earlier = await asyncio.to_thread(self._run.attempts)
-        hung = sum(each.failure.cause == "hang" for each in earlier if each.failure)
+        stopping.earlier_save_s = next((a.save_s for a in reversed(earlier) if a.save_s), 0)
         await self._start()
-        hangs = HangWatch(self._hang_after_s, gang.clock.now(), earlier_hangs=hung)
-        await gang.until(lambda: self._is_over() or self._is_hung(hangs))
+        await self._await_end(sum(a.failure.cause == "hang" for a in earlier if a.failure))
         lost_first = bool(gang.lost) and not self._has_culprit()
         if stopping.is_requested() and not lost_first:
             await self._stop_gently()
@@ -51,6 +56,7 @@ class Watch:
             lost_first = bool(gang.lost) and not self._has_culprit()
         await self._kill()
         self._attempt.findings = dict(gang.findings)
+        self._attempt.save_s = max(self._attempt.save_s, gang.save_s)
 
         cause, endings = await stopping.cause(), list(gang.ended.values())
         # Asked to stop, the worker API exits with an error; another program may exit with 0.
@@ -59,9 +65,9 @@ class Watch:
         ):
             return None
         if cause and (cause == "cancelled" or not lost_first):
-            failure = interrupted(cause)
+            failure = await self._interrupted(cause)
         elif gang.lost and not self._has_culprit():
-            failure = self._lost_keeper()
+            failure = await losses.explain(self._post, gang)
         else:
             return blame(endings, self._hang)
         failure.step = max((ended.step for ended in endings if ended.step), default=None)
@@ -81,28 +87,56 @@ class Watch:
         # `hpcseq cancel` leaves its mark and then looks for these pids: one of us sees the other.
         await self._stopping.check_for_cancel()
 
-    async def _stop_gently(self) -> None:
-        self._gang.send(wire.Stop())
-        if cause := await self._stopping.cause():
-            self._attempt.failure = interrupted(cause)
-            await self._save()  # in case Slurm's SIGKILL comes first
-        deadline = self._gang.clock.now() + self._stopping.grace_s
-        while await self._is_signalled_before(deadline):
-            await self._stopping.cause()  # a preemption's grace time may be over
+    async def _await_end(self, earlier_hangs: int) -> None:
+        """Wait until the ranks finish, fail, hang or are to stop."""
+        gang = self._gang
+        began = gang.clock.now()
+        while True:
+            hangs = HangWatch(self._hang_after_s, gang.clock.now(), earlier_hangs)
+            await gang.until(partial(self._is_over_or_hung, hangs))
+            if not (self._hang and await self._has_file_server_stalled()):
+                break
+            self._hang = None
+        lasted_s = gang.clock.now() - began
+        self._attempt.stalled = any(
+            beat.phase == Phase.JOINING or beat.waiting_s > lasted_s / 2
+            for beat in gang.beats.values()
+        )
 
-    async def _is_signalled_before(self, deadline: float) -> bool:
-        gang, heard = self._gang, len(self._gang.signals)
-        left_s = deadline - gang.clock.now()
-        await gang.until(lambda: self._done() or len(gang.signals) > heard, left_s)
-        return not self._done() and gang.clock.now() < deadline
+    async def _has_file_server_stalled(self) -> bool:
+        """Wait for its answer. Ranks that wait for it too are not hung."""
+        asked_at = self._gang.clock.now()
+        await asyncio.to_thread(files.refresh, self._run.config_file)
+        return self._gang.clock.now() - asked_at > _STALL_S
+
+    async def _stop_gently(self) -> None:
+        gang, attempt = self._gang, self._attempt
+        gang.send(wire.Stop())
+        asked_at = gang.clock.now()
+        if cause := await self._stopping.cause():
+            attempt.failure, attempt.save_s = await self._interrupted(cause), gang.save_s
+            await self._save()  # in case Slurm's SIGKILL comes first
+        await gang.until(lambda: self._done() or self._is_stranded(), self._stopping.grace_s)
+        if cause == "time_limit":
+            attempt.save_s = gang.clock.now() - asked_at
+
+    async def _interrupted(self, cause: Interruption) -> Failure:
+        """Name the cause. Keepers that Slurm has given up are then no longer waited for."""
+        failure = await asyncio.to_thread(interrupted, cause, self._post.allocation)
+        if failure.cause == "node_lost":
+            self._gang.patience_s = _DOWN_PATIENCE_S
+            there = [rank for rank, at in self._gang.keepers.items() if at.host == failure.host]
+            failure.rank = min(there, default=None)
+        return failure
 
     async def _kill(self) -> None:
-        gang = self._gang
+        gang, limit = self._gang, self._stopping.limit
         is_explained = self._has_culprit() or gang.lost or self._stopping.is_requested()
         gang.send(wire.Save())
-        await gang.until(lambda: gang.saved.issuperset(gang.remaining), self._saving_s + _DYING_S)
+        saving_s = limit.shortened(self._saving_s + _DYING_S)
+        await gang.until(lambda: gang.saved.issuperset(gang.remaining), saving_s)
         gang.send(wire.Kill(dump_stack=not is_explained))
-        await gang.until(self._done, _DYING_S)
+        await gang.until(self._done, limit.shortened(_DYING_S))
         for rank in gang.remaining:  # stuck in the kernel, and holding its GPU
             gang.lose(rank)
 
@@ -115,7 +149,14 @@ class Watch:
         failed = any(ended.code for ended in gang.ended.values())
         return failed or bool(gang.lost) or self._done() or self._stopping.is_requested()
 
-    def _is_hung(self, hangs: HangWatch) -> bool:
+    def _is_stranded(self) -> bool:
+        """Whether the ranks that remain are in a step, which cannot end without a lost one."""
+        gang = self._gang
+        return bool(gang.lost) and all(beat.phase.in_loop for beat in gang.beats.values())
+
+    def _is_over_or_hung(self, hangs: HangWatch) -> bool:
+        if self._is_over():
+            return True
         self._hang = hangs.verdict(self._gang.beats, self._gang.clock.now())
         return self._hang is not None
 
@@ -124,12 +165,3 @@ class Watch:
 
     def _done(self) -> bool:
         return not self._gang.remaining
-
-    def _lost_keeper(self) -> Failure:
-        gang = self._gang
-        if gang.lost:
-            rank = gang.lost[0]
-            message = f"the keeper of rank {rank} died or fell silent"
-            return Failure("node_lost", message, rank, gang.keepers[rank].host)
-        rank = min(set(range(gang.size)) - gang.keepers.keys())
-        return Failure("node_lost", f"the keeper of rank {rank} never reached keeper 0", rank)

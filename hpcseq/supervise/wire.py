@@ -47,6 +47,8 @@ class Beat(Message):
     beats: int = 0
     output_bytes: int = 0
     stopped: bool = False  # by SIGSTOP
+    save_s: float = 0  # how long the last checkpoint took
+    waiting_s: int = 0  # in one collective, before the loop
 
 
 class Signalled(Message):
@@ -81,6 +83,7 @@ class Start(Message):
     attempt: int
     master_address: str
     master_port: int
+    reached_at: str  # the first node's address that the other nodes' keepers connected to
 
 
 class Stop(Message):
@@ -112,6 +115,11 @@ class Link(Generic[Heard]):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hears: Any):
         self._reader, self._writer = reader, writer
         self._decoder: msgspec.json.Decoder[Heard] = msgspec.json.Decoder(hears)
+
+    @property
+    def own_address(self) -> str:
+        """The address of this end. A socket for both IP versions gives IPv4's in IPv6's form."""
+        return str(self._writer.get_extra_info("sockname")[0]).removeprefix("::ffff:")
 
     def send(self, message: Message) -> None:
         if not self._writer.is_closing():

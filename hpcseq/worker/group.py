@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hpcseq.runs.pulse import Phase
-from hpcseq.worker import context
+from hpcseq.worker import context, waiting
 
 Value = TypeVar("Value")
 _PATIENCE = timedelta(hours=2)  # longer than the keepers', who can say which rank is stuck
@@ -37,6 +37,8 @@ def join() -> torch.device:
             options |= {"store": store, "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
     pulse.enter(Phase.PREPARING)
+    if context.scratch() and dist.get_world_size() > 1:
+        waiting.watch(pulse)
     return device
 
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcseq.runs import files
 from hpcseq.runs.run import Run
 from hpcseq.worker import context
 from hpcseq.worker.alarm import leave_signals_to_the_main_thread
@@ -78,16 +79,17 @@ class Saver:
 
         def copy() -> None:
             nonlocal remainder
+            files.refresh(draft)  # rank 0 made it
             remainder = write(draft) or remainder
 
         def commit() -> None:
             remainder.write()
             if is_first:
                 then()
-                if not checkpoints.path(step).exists():  # a survivor may have been quicker
+                if not checkpoints.has(step):  # a survivor may have been quicker
                     checkpoints.commit(step, staging, best)
                 checkpoints.prune(self._policy.keep, best, staging)
-            self._whole_s = time.monotonic() - began
+            self._whole_s = context.pulse().save_s = time.monotonic() - began
 
         def succeeds(stage: Callable[[], None]) -> bool:
             if not (is_done := survives(self._run, stage, f"the checkpoint of step {step}")):
@@ -120,7 +122,7 @@ def survives(run: Run, write: Callable[[], None], what: str) -> bool:
     try:
         write()
     except OSError as error:
-        if not context.staging_dir(run).exists():
+        if not files.exists(context.staging_dir(run)):
             sys.exit("hpcseq: a later attempt has taken this run over")
         warn(f"could not write {what}: {error}")
         return False

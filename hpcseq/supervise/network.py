@@ -1,0 +1,70 @@
+"""The address and the network interface over which ranks meet.
+
+A host's own name often leads to loopback, or to an interface that its peers cannot reach. The
+keepers have already met, so ranks take the way that those took.
+"""
+
+import os
+import socket
+from contextlib import suppress
+from ipaddress import ip_address
+
+import psutil
+
+from hpcseq.config.schema import Cluster
+from hpcseq.runs.records import Finding
+
+
+def master_address(cluster: Cluster, nodes: int, reached_at: str) -> str:
+    """Choose MASTER_ADDR, on the first node, which the other nodes have reached at an address."""
+    if nodes > 1 and cluster.interface:
+        return next(iter(_interfaces().get(cluster.interface, [])), reached_at)
+    wanted = _users_master_address(cluster)
+    return wanted if wanted and _leads_here(wanted, nodes) else reached_at
+
+
+def found_variables(nodes: int, own_address: str) -> dict[str, str]:
+    """gloo would go by the host's name. NCCL does not, and is left to find the fastest network."""
+    names = [name for name, addresses in _interfaces().items() if own_address in addresses]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names and nodes > 1 else {}
+
+
+def chosen_variables(cluster: Cluster, nodes: int) -> dict[str, str]:
+    if nodes == 1 or not (name := cluster.interface):
+        return {}
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # or it is a prefix
+
+
+def check(cluster: Cluster, nodes: int, master: str) -> list[Finding]:
+    """Report what this node cannot do as the user asked."""
+    if nodes > 1 and cluster.interface and cluster.interface not in (known := _interfaces()):
+        text = f"cluster.interface={cluster.interface} has no address on this node"
+        return [Finding("error", f"{text}; choose from {', '.join(sorted(known))}, or unset it")]
+    if (wanted := _users_master_address(cluster)) and wanted != master:
+        text = f"your MASTER_ADDR={wanted} is replaced by {master}, where rank 0 can be reached"
+        return [Finding("warning", f"{text}; choose another network with cluster.interface")]
+    return []
+
+
+def _users_master_address(cluster: Cluster) -> str:
+    return str(cluster.env.get("MASTER_ADDR", os.environ.get("MASTER_ADDR", "")))
+
+
+def _leads_here(name: str, nodes: int) -> bool:
+    """Whether a name is this node's. One inherited from a surrounding job is another's."""
+    with suppress(OSError, UnicodeError):
+        address = str(socket.getaddrinfo(name, None)[0][4][0])
+        if ip_address(address).is_loopback:
+            return nodes == 1
+        return any(address in addresses for addresses in _interfaces().values())
+    return False
+
+
+def _interfaces() -> dict[str, list[str]]:
+    """Each interface's addresses, IPv4 first."""
+    found: dict[str, list[str]] = {}
+    for name, entries in psutil.net_if_addrs().items():
+        for entry in sorted(entries, key=lambda entry: entry.family):
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                found.setdefault(name, []).append(entry.address)
+    return found

@@ -1,0 +1,42 @@
+"""The check that `cluster.prefix` passes a rank's variables on. `enroot start`, for one, does not.
+
+Without them each rank would train alone, and save nothing.
+"""
+
+import shlex
+import subprocess
+from collections.abc import Mapping, Sequence
+
+from hpcseq.runs.records import Finding
+
+NEEDED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+NEEDED_TO_SAVE = ("HPCSEQ_RUN_DIR", "HPCSEQ_ATTEMPT", "HPCSEQ_CONFIG")
+_MARK = "HPCSEQ_PROBE"
+_PROBE_S = 120
+
+
+def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> list[Finding]:
+    """Run `env` under the prefix. One that cannot run `env` at all gets no verdict."""
+    if not prefix:
+        return []
+    try:
+        printed = subprocess.run(
+            [*prefix, "env", f"{_MARK}=1", "env"],
+            env=variables,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_S,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    seen = {line.partition("=")[0] for line in printed.splitlines()}
+    if _MARK not in seen:
+        return []
+    if missing := [name for name in (*NEEDED, *NEEDED_TO_SAVE) if name not in seen]:
+        text = f"cluster.prefix ({shlex.join(prefix)}) hides {', '.join(missing)} from the rank"
+        fix = "have it pass the environment on, as enroot does with `--env NAME` for each"
+        return [Finding("error", f"{text}; {fix}")]
+    return [Finding("ok", "cluster.prefix passes the rank's variables on")]
