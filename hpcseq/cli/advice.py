@@ -4,6 +4,7 @@ import re
 
 from hpcseq.cli import output
 from hpcseq.launch import vanishing
+from hpcseq.runs import files
 from hpcseq.runs.records import Cause, Decision, Failure
 from hpcseq.runs.run import Run
 from hpcseq.supervise import checks, settle
@@ -49,7 +50,7 @@ def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) ->
     elif decision.reason.startswith(settle.NO_NEXT_JOB):
         tip = "ask the site to allow requeueing, or sbatch from inside a job"
     lines = [tip] if tip else []
-    if failure.rank is not None and run.log_file(attempt, failure.rank).exists():
+    if failure.rank is not None and files.exists(run.log_file(attempt, failure.rank)):
         lines.append(f"all output: hpcseq logs {name} --rank {failure.rank} --attempt {attempt}")
     submission = run.submission()
     with_mended_code = (

@@ -16,6 +16,7 @@ from hpcseq.config.request import Request
 from hpcseq.config.schema import Restart
 from hpcseq.launch import control, submit
 from hpcseq.launch.status import Observer, Status
+from hpcseq.runs import files
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
 from hpcseq.supervise import gpu_check, last_words
@@ -65,5 +66,6 @@ def _report(status: Status) -> Iterator[tuple[str, str, str]]:
             yield host, found.level if found.level in ("ok", "warning") else "FAILED", found.text
         for rank in (rank.rank for rank in attempt.ranks if rank.host == host):
             if status.state == "completed":
-                printed = last_words.read(status.run.log_file(attempt.number, rank)).output
+                files.refresh(log := status.run.log_file(attempt.number, rank))
+                printed = last_words.read(log).output
                 yield host, "ok", f"rank {rank}: {printed.splitlines()[-1]}"

@@ -24,7 +24,7 @@ class Cache:
     def once(self, kind: str, key: object, fill: Callable[[Path], object]) -> Path:
         """The folder that `fill` makes. It appears whole, and its name stands for `key`."""
         folder = self.dir / kind / hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()[:32]
-        if not folder.exists():
+        if not files.exists(folder):
             try:
                 self._make(folder, fill)
             except OSError as error:
@@ -37,7 +37,7 @@ class Cache:
     def _make(self, folder: Path, fill: Callable[[Path], object]) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _locked_if_possible(folder.with_suffix(".lock")), suppress(FileExistsError):
-            if not folder.exists():
+            if not files.exists(folder):
                 with files.new_folder(folder) as draft:
                     fill(draft)
                     for path in draft.iterdir():

@@ -33,7 +33,7 @@ def result_file(run_dir: Path, attempt: int, rank: int) -> Path:
 
 
 def main(path: Path) -> None:
-    found, *parts = pickle.loads(path.read_bytes())
+    found, *parts = pickle.loads(files.read_bytes(path))
     refuse_newer(path, found, _FORMAT)
     sys.path[:], sys.argv[:], job = parts
     context, task, config, singletons = pickle.loads(job)

@@ -22,6 +22,7 @@ from hpcseq.config.request import Request
 from hpcseq.launch import control, submit
 from hpcseq.launch.snapshot import Snapshots
 from hpcseq.launch.status import Status
+from hpcseq.runs import files
 from hpcseq.runs.run import Run
 from hydra_plugins.hpcseq_launcher import _job, _keys
 from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
@@ -79,7 +80,7 @@ def _result(status: Status, overrides: Sequence[str]) -> JobReturn:
         rank = attempt.failure.rank if attempt.failure else 0
         file = _job.result_file(status.run.dir, attempt.number, rank or 0)
         try:
-            result: JobReturn = pickle.loads(file.read_bytes())
+            result: JobReturn = pickle.loads(files.read_bytes(file))
             if (result.status == JobStatus.COMPLETED) == is_complete:
                 return result
         except FileNotFoundError:  # it died by a signal, or called sys.exit
