@@ -40,8 +40,7 @@ def before_attempt(post: Post, cluster: Cluster) -> list[Finding]:
     findings = [same_versions(submission.versions), room(post.run)]
     if post.gpus:
         if (allocation := post.allocation.name) not in _gpu_findings:
-            command, cwd = post.run.identity.command, post.run.identity.cwd
-            _gpu_findings[allocation] = gpu_check.check(command, cwd, cluster, post.gpus)
+            _gpu_findings[allocation] = gpu_check.check(post, cluster)
         findings.append(_gpu_findings[allocation])
     return findings
 

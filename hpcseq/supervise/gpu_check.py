@@ -12,6 +12,7 @@ from hpcseq.runs.records import Finding
 from hpcseq.scheduler import device_masks
 from hpcseq.supervise import gpu_probe
 from hpcseq.supervise.gpu_probe import Report
+from hpcseq.supervise.post import Post
 
 # How the ranks relate to the torch that the keeper can probe: they need it, they run on the same
 # Python and may use it, or they may bring another.
@@ -19,17 +20,20 @@ Use = Literal["needed", "shared", "unknown"]
 DOCTOR_ARGUMENTS = ["-m", "hpcseq.worker.probe"]
 
 
-def check(command: Sequence[str], cwd: str, cluster: Cluster, gpus: int) -> Finding:
+def check(post: Post, cluster: Cluster) -> Finding:
     own = {name: str(value) for name, value in cluster.env.items()}
-    env = device_masks.reconciled(os.environ | own)
-    use = torch_use(command, cwd, cluster.prefix, env.get("PATH"))
-    torch = gpu_probe.run(gpu_probe.TORCH, env)
-    found = judge_torch(torch, gpus, env, use)
-    # Where this torch's word does not count, NVIDIA's driver can still show a bad node.
-    if found.level == "warning" and torch.end != "interrupted":
-        is_rocm = torch.is_rocm or device_masks.has_amd_driver()
-        if not is_rocm and (fault := judge_driver(gpu_probe.run(gpu_probe.DRIVER, env), gpus, env)):
-            return fault
+    env, identity = device_masks.reconciled(os.environ | own), post.run.identity
+
+    def probe(script: str) -> Report:
+        return gpu_probe.run(script, env, lambda: post.run.cancel_requested(post.submission))
+
+    torch = probe(gpu_probe.TORCH)
+    use = torch_use(identity.command, identity.cwd, cluster.prefix, env.get("PATH"))
+    found = judge_torch(torch, post.gpus, env, use)
+    is_rocm = torch.is_rocm or device_masks.has_amd_driver()
+    if found.level == "warning" and torch.end != "interrupted" and not is_rocm:
+        # This torch's word does not count, but NVIDIA's driver can still show a bad node.
+        return judge_driver(probe(gpu_probe.DRIVER), post.gpus, env) or found
     return found
 
 

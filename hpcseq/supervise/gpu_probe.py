@@ -4,7 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -14,6 +14,7 @@ from hpcseq.supervise.clock import TICK_S, AwakeClock
 from hpcseq.supervise.post import KEEPER_SIGNALS
 
 _PROBE_S, _DYING_S = 600, 5
+_CANCEL_POLL_S = 5  # every node asks the file server
 _MARK = "hpcseq-probe: "  # libraries print too
 _LOADED = "hpcseq-probe has loaded its library"
 _REPORT = f"""
@@ -67,7 +68,7 @@ def abandon() -> None:
     _is_abandoned.set()
 
 
-def run(script: str, env: Mapping[str, str]) -> Report:
+def run(script: str, env: Mapping[str, str], is_cancelled: Callable[[], bool]) -> Report:
     """Run TORCH or DRIVER. This returns even if the probe is stuck in the kernel."""
     # Not subprocess.run, which waits without limit for the process that it has killed.
     probe = subprocess.Popen(
@@ -79,18 +80,21 @@ def run(script: str, env: Mapping[str, str]) -> Report:
         text=True,
         errors="replace",
     )
-    clock = AwakeClock()
-    while clock.now() < _PROBE_S and not _is_abandoned.is_set():
+    clock, asked_at, is_ending = AwakeClock(), 0.0, False
+    while (now := clock.now()) < _PROBE_S and not is_ending:
         with suppress(subprocess.TimeoutExpired):
             output, _ = probe.communicate(timeout=TICK_S)
             return _report(output, probe.returncode)
+        if now - asked_at >= _CANCEL_POLL_S:  # a cancel signals only ranks that have started
+            asked_at, is_ending = now, is_cancelled()
+        is_ending |= _is_abandoned.is_set()
     probe.kill()
     try:
         probe.wait(_DYING_S)
     except subprocess.TimeoutExpired:
         return Report(error=f"process {probe.pid} survived SIGKILL", end="unkillable")
-    if _is_abandoned.is_set():
-        return Report(error="the job is ending", end="interrupted")
+    if is_ending:
+        return Report(error="the run is ending", end="interrupted")
     return Report(error=f"no answer in {_PROBE_S} s", end="hung")
 
 

@@ -88,14 +88,23 @@ def test_only_the_keepers_python_is_known_to_have_its_torch(tmp_path, command, p
 def test_a_probe_tells_an_import_error_from_a_crash(tmp_path, monkeypatch, source, end, error):
     monkeypatch.chdir(tmp_path)
     Path("torch.py").write_text(source)
-    report = gpu_probe.run(gpu_probe.TORCH, os.environ)
+    report = gpu_probe.run(gpu_probe.TORCH, os.environ, lambda: False)
     assert (report.end, report.version) == (end, "")
     assert error in report.error
 
 
+def hanging_probe(is_cancelled=False):
+    return gpu_probe.run("import signal; signal.pause()", os.environ, lambda: is_cancelled)
+
+
+def test_a_cancelled_run_does_not_wait_for_its_probe(monkeypatch):
+    monkeypatch.setattr(gpu_probe, "_CANCEL_POLL_S", 0)
+    assert hanging_probe(is_cancelled=True).end == "interrupted"
+
+
 def test_a_probe_that_hangs_is_killed(monkeypatch):
     monkeypatch.setattr(gpu_probe, "_PROBE_S", 0.1)
-    assert gpu_probe.run("import signal; signal.pause()", os.environ).end == "hung"
+    assert hanging_probe().end == "hung"
 
 
 def test_a_probe_that_survives_its_kill_is_left_behind(monkeypatch):
@@ -103,7 +112,7 @@ def test_a_probe_that_survives_its_kill_is_left_behind(monkeypatch):
     monkeypatch.setattr(gpu_probe, "_PROBE_S", 0.1)
     monkeypatch.setattr(gpu_probe, "_DYING_S", 0.1)
     monkeypatch.setattr(subprocess.Popen, "kill", lambda probe: survivors.append(probe))
-    report = gpu_probe.run("import signal; signal.pause()", os.environ)
+    report = hanging_probe()
     survivors[0].send_signal(signal.SIGKILL)
     survivors[0].communicate()
     assert report.end == "unkillable"
@@ -112,7 +121,7 @@ def test_a_probe_that_survives_its_kill_is_left_behind(monkeypatch):
 def test_a_keeper_that_exits_does_not_wait_for_its_probe(monkeypatch):
     monkeypatch.setattr(gpu_probe, "_is_abandoned", threading.Event())
     threading.Timer(0.1, gpu_probe.abandon).start()
-    assert gpu_probe.run("import signal; signal.pause()", os.environ).end == "interrupted"
+    assert hanging_probe().end == "interrupted"
 
 
 def test_a_run_leaves_the_node_where_its_probe_crashed(slurm_user):
