@@ -22,6 +22,7 @@ mount_fuse() {
     local remember=attr_timeout=$cache_s,entry_timeout=$cache_s,negative_timeout=$cache_s
     inside "$1" mkdir /run/export
     inside "$1" mount --bind "$shared" /run/export
+    inside "$1" mount -t tmpfs tmpfs "$shared" # FUSE 2 mounts only on an empty folder
     inside "$1" bindfs -o "$remember" /run/export "$shared"
     inside "$1" pgrep --exact bindfs >"$dir/hosts/$1/bindfs.pid"
 }
@@ -34,7 +35,7 @@ mount_nfs() {
         "$file_server:$2" "$shared"
 }
 
-signal_fuse() { inside "$1" kill "-$2" "$(<"$dir/hosts/$1/bindfs.pid")"; }
+signal_fuse() { inside "$1" kill "-$2" "$(cat "$dir/hosts/$1/bindfs.pid")"; }
 
 stall_host() {
     if [[ $storage == fuse ]]; then signal_fuse "$1" STOP; else unplug_storage "$1"; fi
