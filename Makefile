@@ -6,13 +6,19 @@ WORKERS ?= 4
 # The tests start thousands of interpreters, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint slurm
+.PHONY: demo test test-nfs lint slurm
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: lint slurm
 	$(BIN)/pytest -n $(WORKERS) --dist worksteal
+
+# `make test-nfs K=nfs3` runs a part, chosen as by pytest's -k. The guest cannot download.
+test-nfs: .venv/installed-dev slurm
+	slurm/fetch apptainer
+	slurm/fetch image
+	slurm/guest $(BIN)/pytest tests/cluster -m guest -k '$(K)' --verbose --durations=0
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
