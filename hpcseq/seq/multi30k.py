@@ -38,7 +38,7 @@ def download(names: list[str], folder: Path) -> None:
     for name in names:
         path = folder / name
         try:
-            if path.exists() and _intact(name, path.read_bytes()):
+            if files.exists(path) and _intact(name, files.read_bytes(path)):
                 continue
             content = _fetch(name)
             folder.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ from hpcseq.config.schema import Config
 from hpcseq.runs import files
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
+from hpcseq.scheduler import device_masks
 from hpcseq.supervise import network
 from hpcseq.supervise.post import Post
 from hpcseq.supervise.wire import Start
@@ -94,7 +95,8 @@ def variables(post: Post, config: Config, start: Start, own_address: str) -> dic
         "HPCSEQ_CODE": json.dumps(_code(run), default=str),
         "PWD": folder(run, config),
     }
-    return {name: str(value) for name, value in (unless_set | own | always).items()}
+    merged = unless_set | own | always
+    return device_masks.reconciled({name: str(value) for name, value in merged.items()})
 
 
 @cache

@@ -8,7 +8,7 @@ import sys
 from hpcseq.config.schema import Config
 from hpcseq.runs import files
 from hpcseq.runs.records import Failure, Finding
-from hpcseq.supervise import checks, environment, network, prefix, wire
+from hpcseq.supervise import checks, environment, gpu_probe, network, prefix, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock, patience_s
 from hpcseq.supervise.gang import GATHERING_S
 from hpcseq.supervise.post import KEEPER_SIGNALS, STOP_SIGNALS, Post
@@ -27,13 +27,17 @@ class Keeper:
         self._orders: asyncio.Queue[wire.Stop | wire.Save | wire.Kill] = asyncio.Queue()
         self._starter = Starter(post, config)
         self._of_prefix: list[Finding] | None = None
+        self._early_signals: list[str] = []  # from before the connection
+        for signum in KEEPER_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
+        # They were held back during start-up. A thread made sooner would pass that on to a rank.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, KEEPER_SIGNALS)
 
     async def serve(self) -> None:
         """Follow orders until dismissed, or until the coordinator is lost."""
         await self._connect()
-        for signum in KEEPER_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, KEEPER_SIGNALS)  # held back during start-up
+        for name in self._early_signals:
+            self._link.send(wire.Signalled(name))
         tasks = [asyncio.create_task(self._beat())]
         while (order := await self._link.receive()) and not isinstance(order, wire.Dismiss):
             self._heard_at = self._clock.now()
@@ -44,6 +48,7 @@ class Keeper:
             elif isinstance(order, wire.Stop | wire.Save | wire.Kill):
                 self._orders.put_nowait(order)
         self._link.close()
+        gpu_probe.abandon()
         self._orders.put_nowait(wire.Save())
         self._orders.put_nowait(wire.Kill())
         await asyncio.gather(*tasks[1:])
@@ -76,7 +81,10 @@ class Keeper:
             return
         if self._rank:
             self._rank.is_stopping.set()
-        self._link.send(wire.Signalled(signum.name))
+        if hasattr(self, "_link"):
+            self._link.send(wire.Signalled(signum.name))
+        else:
+            self._early_signals.append(signum.name)
 
     async def _beat(self) -> None:
         while self._clock.now() - self._heard_at < patience_s(self._config.restart):

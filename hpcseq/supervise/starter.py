@@ -1,7 +1,6 @@
 """Starting one keeper's ranks: from its standby where there is one, and otherwise afresh."""
 
 import asyncio
-import signal
 import subprocess
 from pathlib import Path
 
@@ -27,8 +26,6 @@ class Starter:
         return await asyncio.to_thread(self._start_afresh, variables, log)
 
     def _start_afresh(self, variables: dict[str, str], log: Path) -> int:
-        # The rank inherits this thread's mask, which is that of the keeper's start-up.
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         run, config = self._post.run, self._config
         command, folder = environment.command(run, config), environment.folder(run, config)
         if config.restart.standby and standby.suits(command, folder):

@@ -4,7 +4,6 @@ Slurm's own `--signal` comes up to a minute early, and kills ranks that do not e
 """
 
 import asyncio
-import math
 from contextlib import suppress
 
 from hpcseq.config.schema import Config
@@ -14,25 +13,24 @@ from hpcseq.supervise.clock import AwakeClock
 
 # A stop may have to finish a save in the background, and then make its own.
 _SAVES_AHEAD = 3
-_MAX_LEAD_SHARE = 0.5  # of the limit
+_MAX_LEAD_SHARE = 0.5  # of the allocation
 _RESERVE_SHARE, _MAX_RESERVE_S = 0.2, 30  # of the lead, for ending the ranks and the requeue
 _SHORTEST_WAIT_S = 2
 _ASK_AGAIN_S = (20, 600)  # at least and at most: a limit can be changed
 
 
-def lead_s(config: Config, save_s: float) -> float:
+def lead_s(warn_before_s: float, save_s: float, allocation_s: float) -> float:
     """How long before the limit to ask for a stop, given how long the last save took."""
-    most_s = _MAX_LEAD_SHARE * config.resources.time_min * 60 or math.inf
-    return max(config.warn_before_s, min(_SAVES_AHEAD * save_s, most_s))
+    return max(warn_before_s, min(_SAVES_AHEAD * save_s, _MAX_LEAD_SHARE * allocation_s))
 
 
 class TimeLimit:
     """Counts down by itself, so it needs no controller. A suspension stops the count."""
 
     def __init__(self, allocation: Allocation, config: Config, clock: AwakeClock) -> None:
-        self._allocation, self._config, self._clock = allocation, config, clock
-        self._ends_at = clock.now() + allocation.presumed_time_left_s(config.resources.time_min)
-        self.lead_s = config.warn_before_s
+        self._allocation, self._clock, self._began_at = allocation, clock, clock.now()
+        self._ends_at = self._began_at + allocation.presumed_time_left_s(config.resources.time_min)
+        self.lead_s = self._warn_before_s = config.warn_before_s
 
     @property
     def left_s(self) -> float:
@@ -44,7 +42,7 @@ class TimeLimit:
         return self.lead_s - min(_RESERVE_SHARE * self.lead_s, _MAX_RESERVE_S)
 
     def allow_for(self, save_s: float) -> None:
-        self.lead_s = lead_s(self._config, save_s)
+        self.lead_s = lead_s(self._warn_before_s, save_s, self._ends_at - self._began_at)
 
     def shortened(self, wait_s: float) -> float:
         """Cut a wait short, so that time remains to close the attempt and requeue."""

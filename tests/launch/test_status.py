@@ -60,3 +60,22 @@ def test_many_runs_take_two_calls_and_show_why_they_wait(slurm_user):
     assert len((slurm_user.home / "calls").read_text().split()) <= 2
     assert shown.count("queued (BeginTime, starts ") == 58
     assert "60 runs: 58 queued, 2 cancelled" in shown
+
+
+def test_a_second_cluster_leaves_the_firsts_runs_alone(slurm_user, on_own_cluster):
+    user, first = slurm_user, slurm_user.env["SLURM_CONF"]
+    running = user.start("cluster=slurm", "name=running", *program("bare", "pause"))
+    queued = user.start(*HELD, "name=queued", "--", "true")
+    user.paused(running)
+    on_own_cluster()
+    assert [run["state"] for run in user.json("status")] == ["running", "queued"]
+    assert user.status(queued)["reason"].startswith("on the cluster sandbox")
+    assert "is already running" in user("resume", "running").stderr
+    assert "cancel it from there" in user.refused("cancel", "running")
+    assert "submit there" in user.refused("run", "cluster=slurm", "after=queued", "--", "true")
+    user("cancel", "queued")
+    user.env["SLURM_CONF"] = first
+    user.release(running)
+    user.shell("scontrol", "release", queued["job_id"])
+    assert user.wait(running)["attempt"] == 1
+    assert user.why(user.wait(queued, code=1), "cause") == [("cancelled",)]

@@ -56,3 +56,11 @@ def test_after_a_hang_the_default_is_more_patient():
 def test_silence_counts_only_when_asked_for():
     assert seconds_until_hung(Phase.SILENT, output_bytes=10) is None
     assert seconds_until_hung(Phase.SILENT, hang_after_s=60, output_bytes=10) == 60
+
+
+@pytest.mark.parametrize(
+    ("waiting_s", "is_hung"), [((601, 700), True), ((600, 700), False), ((0, 7000), False)]
+)
+def test_before_the_loop_only_a_collective_that_all_wait_in_is_a_hang(waiting_s, is_hung):
+    beats = {rank: Beat(Phase.PREPARING, waiting_s=each) for rank, each in enumerate(waiting_s)}
+    assert bool(HangWatch(None, 0).verdict(beats, 7000)) == is_hung

@@ -34,6 +34,27 @@ def test_a_rank_that_never_reaches_the_rendezvous_is_named(user):
     assert user.why(run, "cause", "rank") == [("hang", 1)]
 
 
+def test_waiting_in_the_first_collective_is_no_progress(user):
+    source = """
+import os, threading, time, psutil, torch, hpcseq, faults
+from hpcseq.worker.context import pulse
+hpcseq.join()
+if os.environ["RANK"] == "0":
+    born = psutil.Process().create_time()
+    def tell():
+        while pulse().waiting_s < 0.6 * (time.time() - born) + 2: time.sleep(0.1)
+        faults.mark("paused").touch()
+    threading.Thread(target=tell, daemon=True).start()
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+time.sleep(1000)
+"""
+    user.plan_faults()
+    policy = ["restart.healthy_after=0s", "restart.max_without_progress=1"]
+    run = user.start(*LOCAL, *policy, *python(source))
+    os.kill(user.paused(run)["ranks"][1]["pid"], signal.SIGKILL)
+    assert "no progress" in user.why(user.wait(run, code=1))[0]["reason"]
+
+
 def test_a_rank_that_exits_0_while_the_others_wait_is_named(user):
     run = user.run(*LOCAL, *program("plain", "leave:rank=1:step=3:attempt=1"))
     assert user.why(run, "cause", "rank", "victims", "decision") == [("hang", 1, [0], "restart")]

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hpcseq.scheduler import device_masks
 from tests.harness import keeper_of, program, python
 
 PRINT_ENVIRONMENT = python("import json, os; print(json.dumps(dict(os.environ)))")
@@ -69,6 +70,12 @@ def test_on_slurm_each_gpu_gets_a_rank_that_sees_all_gpus_of_its_node(slurm_user
         ("2", "0", "1", "4", "0,1"),
         ("3", "1", "1", "4", "0,1"),
     ]
+
+
+def test_a_mask_that_slurm_sets_for_both_vendors_is_applied_once(user):
+    masks = [f"cluster.env.{name}_VISIBLE_DEVICES='2,3'" for name in ("ROCR", "CUDA")]
+    seen = environment(user, user.run(*masks, *PRINT_ENVIRONMENT), 0)
+    assert device_masks.visible(seen, is_rocm=True) == ["2", "3"]
 
 
 def test_an_unchanged_torchrun_program_restarts_and_each_attempt_keeps_its_log(user):
@@ -164,3 +171,8 @@ def test_status_gives_the_ranks_own_pid(user):
     assert psutil.Process(rank["pid"]).cmdline()[1].endswith("bare.py")
     os.kill(rank["pid"], signal.SIGTERM)
     assert user.why(user.wait(run), "cause", "signal") == [("signal", "SIGTERM")]
+
+
+def test_a_rank_starts_with_no_signal_blocked(user):
+    run = user.run("--", "grep", "SigBlk", "/proc/self/status")
+    assert int(user("logs", run["id"]).stdout.split()[1], 16) == 0

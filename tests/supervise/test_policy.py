@@ -74,6 +74,11 @@ def test_a_host_is_excluded_once_blamed_twice_or_broken():
     assert [decision.exclude for decision in found] == [[], [], ["n1"], ["n1", "n3"]]
 
 
+def test_a_silent_host_is_avoided_at_once_and_one_that_all_fall_silent_to_comes_first():
+    endings = [fault("node_lost", host=host, peer="n1") for host in ("n2", "n3")]
+    assert [each.exclude for each in decisions(endings, POLICY)] == [["n2"], ["n1", "n2", "n3"]]
+
+
 failures = st.builds(
     fault,
     st.sampled_from(Cause.__args__),

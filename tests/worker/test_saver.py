@@ -5,7 +5,7 @@ import torch
 
 from hpcseq.runs.checkpoints import OBJECTS_FILE
 from hpcseq.runs.run import Run
-from hpcseq.worker import saver, state
+from hpcseq.worker import context, saver, state
 from hpcseq.worker.group import Peers
 from hpcseq.worker.pacer import Pacer
 from hpcseq.worker.saver import Remainder, Saver
@@ -59,6 +59,7 @@ def test_the_interval_follows_the_cost_of_a_save(run, monkeypatch, stall_s, writ
     assert not own.is_due(2)
     now[0] += 2
     assert own.is_due(3)
+    assert context.pulse().save_s == pytest.approx(stall_s + write_s)
 
 
 def test_a_last_checkpoint_that_failed_in_the_background_is_written_again(run, monkeypatch):
