@@ -168,10 +168,13 @@ class Observer:
                 known[job_id] = listed[job_id]
             else:
                 unknown.append((job_id, submission))
-        here = slurm.cluster() if any(each.cluster for _, each in unknown) else None
+        if not unknown:
+            return {**known}
+        here = slurm.cluster(site := slurm.config())
         self._foreign |= {each.batch for _, each in unknown if each.cluster not in (None, here)}
         forgotten = [job_id for job_id, each in unknown if each.batch not in self._foreign]
-        return {**dict.fromkeys(forgotten, ""), **slurm.recorded_states(forgotten), **known}
+        recorded = slurm.recorded_states(forgotten) if slurm.keeps_accounts(site) else {}
+        return {**dict.fromkeys(forgotten, ""), **recorded, **known}
 
     def _settled(self, status: Status, dead_queues: set[Process]) -> Status:
         run, submission = status.run, status.submission

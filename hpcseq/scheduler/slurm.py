@@ -7,7 +7,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -218,9 +218,12 @@ def config() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in lines}
 
 
-def cluster() -> str:
-    """This cluster, in words that tell it from another. Many keep the default ClusterName."""
-    site = config()
+def keeps_accounts(site: Mapping[str, str]) -> bool:
+    return "slurmdbd" in site["AccountingStorageType"]
+
+
+def cluster(site: Mapping[str, str]) -> str:
+    """The cluster, in words that tell it from another. Many keep the default ClusterName."""
     controller = site.get("SlurmctldHost[0]", "").partition("(")[0]
     return f"{site['ClusterName']} ({controller}:{site['SlurmctldPort']})"
 
