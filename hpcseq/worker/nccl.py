@@ -29,8 +29,9 @@ def check_not_aborted() -> None:
 
 
 def _nccl_backends() -> list[Any]:
-    if not torch.cuda.is_initialized():
+    if not (torch.cuda.is_initialized() and dist.is_nccl_available()):
         return []
     gpu, groups = torch.device("cuda"), dist.distributed_c10d._world.pg_map
     backends = [group._get_backend(gpu) for group in groups if gpu in group._device_types]
-    return [backend for backend in backends if hasattr(backend, "get_error")]  # not gloo's
+    nccl = torch._C._distributed_c10d.ProcessGroupNCCL
+    return [backend for backend in backends if isinstance(backend, nccl)]
