@@ -1,6 +1,6 @@
 """What a killed rank costs one script under hpcseq, torchrun and NVIDIA's ft_launcher.
 
-    python benchmarks/recovery [--kills 5] [--seed 0] [--plot docs/recovery.svg]
+    python benchmarks/recovery [--kills 5] [--seed 0] [--device cuda] [--plot docs/recovery.svg]
 
 ft_launcher takes part if it is on the PATH.
 """
@@ -40,8 +40,8 @@ def schedule(kills, seed):
     return [(moment, draw.randrange(2)) for moment in times]
 
 
-def trial(launcher, load, plan, folder):
-    with Job(launcher, load, 10**6, folder) as job:
+def trial(launcher, load, plan, folder, device):
+    with Job(launcher, load, 10**6, folder, device=device) as job:
         began, kills = job.await_step(2).time, []
         for moment, rank in plan[:-1]:
             time.sleep(max(0, began + moment - time.time()))
@@ -73,6 +73,7 @@ def main():
     parser.add_argument("--kills", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--load", nargs="+", choices=["idle", "busy"], default=["idle", "busy"])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=LAUNCHERS, default=LAUNCHERS)
     parser.add_argument("--plot", type=Path, help="draw the first load's runs into this SVG file")
     args = parser.parse_args()
@@ -81,7 +82,7 @@ def main():
         outcomes = {}
         for launcher in args.only:
             with tempfile.TemporaryDirectory() as folder:
-                found = outcomes[launcher] = trial(launcher, load, plan, Path(folder))
+                found = outcomes[launcher] = trial(launcher, load, plan, Path(folder), args.device)
             print(
                 f"{load}, {launcher}: down for {spread(found.downtimes, 2)} s, "
                 f"{spread(found.lost, 0)} steps lost, goodput {found.goodput:.3f}; "

@@ -15,10 +15,10 @@ from hpcseq.config.schema import Checkpoint, Config
 SCRIPT = Path(__file__).with_name("train.py")
 ELASTIC = ["--nproc-per-node=2", "--max-restarts=1000", "--monitor-interval=0.01"]
 ELASTIC += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-RESTARTS = ["restart.in_place=1000"]
+KEYS = ["resources.procs_per_node=2", "restart.in_place=1000"]
 COMMANDS = {
-    "hpcseq": ["hpcseq", "run", "resources.procs_per_node=2", *RESTARTS, "--", sys.executable],
-    "torchrun": ["torchrun", *ELASTIC],
+    "hpcseq": [sys.executable, "-m", "hpcseq", "run", *KEYS, "--", sys.executable],
+    "torchrun": [sys.executable, "-m", "torch.distributed.run", *ELASTIC],
     "ft_launcher": ["ft_launcher", *ELASTIC, "--ft-log-level=WARNING"],
 }
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -35,11 +35,11 @@ class Step(NamedTuple):
 
 
 class Job:
-    def __init__(self, launcher, load, steps, folder, bare=False):
+    def __init__(self, launcher, load, steps, folder, bare=False, device="cpu"):
         self.trace, self.log = folder / "trace", folder / "log"
         self.trace.touch()
         shutil.copy(SCRIPT, folder)
-        variables = {"PATH": PATH, "HPCSEQ_ROOT": "runs", "BARE": "1" * bare}
+        variables = {"PATH": PATH, "HPCSEQ_ROOT": "runs", "BARE": "1" * bare, "DEVICE": device}
         if launcher != "hpcseq":
             (folder / "config.yaml").write_text(frozen.dump(PEERS_CONFIG))
             variables |= {"HPCSEQ_RUN_DIR": "run", "HPCSEQ_CONFIG": "config.yaml"}
