@@ -35,6 +35,7 @@ def _dump_on_request(run: Run, fifo: Path, descriptor: int) -> None:
     for backend, name in _DUMPERS.items():
         # A build without NCCL lacks its dumper, and after a CUDA error the dumper raises.
         with suppress(AttributeError, RuntimeError):
-            dump = getattr(torch._C._distributed_c10d, name)()
+            # For stack traces torch imports its compiler, which takes seconds.
+            dump = getattr(torch._C._distributed_c10d, name)(includeStackTraces=False)
             files.jot(flight_recorder.dump_file(run, attempt, backend, rank), dump)
     fifo.unlink(missing_ok=True)

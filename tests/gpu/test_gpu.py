@@ -9,7 +9,8 @@ import pytest
 from tests.harness import REPOSITORY, SHORT, curve, python, result
 
 # The watchdog's wait for a survivor's save, which tests of timeouts have no use for.
-SHORT_WAIT = "cluster.env.TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=1000"
+SHORT_WAIT = ["cluster.env.TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC=2000"]
+SHORT_WAIT += ["cluster.env.TORCH_INCLUDE_STACK_TRACE=0"]  # with them a dump takes seconds
 
 
 def program(name, *plan):
@@ -61,7 +62,7 @@ def test_a_survivor_saves_while_it_is_stuck_in_a_collective(user, gpus, ranks):
 
 def test_a_collective_that_the_watchdog_aborts_changes_nothing(user, ranks):
     """In mode 2 the survivor goes on, with a gradient that was never reduced."""
-    keys = [*ranks(2), SHORT_WAIT, "checkpoint.every=3", "cluster.env.SHORT_TIMEOUT=1"]
+    keys = [*ranks(2), *SHORT_WAIT, "checkpoint.every=3", "cluster.env.SHORT_TIMEOUT=1"]
     keys += ["cluster.env.TORCH_NCCL_ASYNC_ERROR_HANDLING=2"]
     run = user.run(*keys, *program("loop", "pause:rank=1:step=8:attempt=1"))
     assert resumed_from(run) == [7]
@@ -69,7 +70,7 @@ def test_a_collective_that_the_watchdog_aborts_changes_nothing(user, ranks):
 
 
 def test_after_a_timeout_an_unchanged_programs_stuck_rank_is_named(user, gpus, ranks):
-    run = user.run(*ranks(2), SHORT_WAIT, *program("unchanged", "spin:rank=1:step=3:attempt=1"))
+    run = user.run(*ranks(2), *SHORT_WAIT, *program("unchanged", "spin:rank=1:step=3:attempt=1"))
     [ending] = user.why(run)
     assert (ending["cause"], ending["rank"], ending["victims"]) == ("hang", 1, [0])
     # Only NCCL's recorder is dumped by torch itself.
