@@ -12,7 +12,7 @@ BACKENDS = ("nccl", "gloo")
 
 
 def dump_prefix(run: Run, attempt: int, backend: str) -> Path:
-    """The start of a dump's path. torch appends the rank, and its `torchfrtrace` expects that."""
+    """The start of a dump's path. torch appends the rank."""
     return run.log_file(attempt, 0).with_name(f"{backend}-trace-")
 
 
