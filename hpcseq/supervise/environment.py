@@ -11,10 +11,11 @@ from pathlib import Path
 
 from hpcseq.config.schema import Config
 from hpcseq.runs import files
+from hpcseq.runs.flight_recorder import dump_prefix
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
 from hpcseq.scheduler import device_masks
-from hpcseq.supervise import network
+from hpcseq.supervise import nccl, network
 from hpcseq.supervise.post import Post
 from hpcseq.supervise.wire import Start
 
@@ -64,7 +65,7 @@ def variables(post: Post, config: Config, start: Start, own_address: str) -> dic
         **network.found_variables(post.nodes, own_address),
         "OMP_NUM_THREADS": post.cpus,
         "PYTHONUNBUFFERED": 1,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1,
+        **nccl.defaults(config.checkpoint.deadline_s, dump_prefix(run, start.attempt, "nccl"), own),
     }
     always = {
         "RANK": post.rank,

@@ -135,6 +135,8 @@ class Keeper:
             if isinstance(order, wire.Stop):
                 rank.request_stop()
             else:
+                if order.dump_collectives:
+                    await rank.dump_collectives()
                 await rank.let_save()
                 self._link.send(wire.Saved())
         await rank.kill(order.dump_stack)

@@ -11,7 +11,7 @@ import psutil
 from hpcseq.config.schema import Config
 from hpcseq.runs import keepsakes, pulse
 from hpcseq.runs.pulse import Duties, Phase, Pulse, Scratch
-from hpcseq.supervise import last_words, wire
+from hpcseq.supervise import flight_recorder, last_words, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock
 from hpcseq.supervise.family import Family
 from hpcseq.supervise.memory import OomWatch
@@ -84,6 +84,10 @@ class RankProcess:
         if not Phase(self._pulse.phase).in_loop:
             self._family.ask_to_stop(self._config.restart.stop_signum)
 
+    async def dump_collectives(self) -> None:
+        if not self._is_stopped():
+            await flight_recorder.request_dumps(self._scratch)
+
     async def let_save(self) -> None:
         """Raise the alarm, and wait until the rank has saved what it can, or for the deadline."""
         pulse, clock = self._pulse, AwakeClock()
@@ -149,8 +153,14 @@ class RankProcess:
             step=self._pulse.step if has_steps else None,
             note=self._pulse.note.decode(errors="replace"),
             peak_mb=usage.ru_maxrss >> (10 if sys.platform == "linux" else 20),
-            words=await asyncio.to_thread(last_words.read, self._log, self._post.run.identity.cwd),
+            words=await asyncio.to_thread(self._last_words),
         )
+
+    def _last_words(self) -> last_words.LastWords:
+        run = self._post.run
+        words = last_words.read(self._log, run.identity.cwd)
+        words.collectives = flight_recorder.progress(run, self._start.attempt, self._post.rank)
+        return words
 
     def _is_stopped(self) -> bool:
         with suppress(psutil.Error):

@@ -69,7 +69,7 @@ class Watch:
         elif gang.lost and not self._has_culprit():
             failure = await losses.explain(self._post, gang)
         else:
-            return blame(endings, self._hang)
+            return blame(endings, self._hang, on_gpus=self._attempt.gpus > 0)
         failure.step = max((ended.step for ended in endings if ended.step), default=None)
         return failure
 
@@ -132,7 +132,7 @@ class Watch:
     async def _kill(self) -> None:
         gang, limit = self._gang, self._stopping.limit
         is_explained = self._has_culprit() or gang.lost or self._stopping.is_requested()
-        gang.send(wire.Save())
+        gang.send(wire.Save(dump_collectives=not is_explained))
         saving_s = limit.shortened(self._saving_s + _DYING_S)
         await gang.until(lambda: gang.saved.issuperset(gang.remaining), saving_s)
         gang.send(wire.Kill(dump_stack=not is_explained))

@@ -93,6 +93,9 @@ class Stop(Message):
 class Save(Message):
     """The gang is going down: let the rank save what it can without its peers."""
 
+    # Now and not with `Kill`: under gloo, the first rank's death ends the others' collectives.
+    dump_collectives: bool = False
+
 
 class Kill(Message):
     dump_stack: bool = False

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hpcseq.runs.pulse import Phase
-from hpcseq.worker import context, waiting
+from hpcseq.worker import context, flight_recorder, loader_workers, waiting
 
 Value = TypeVar("Value")
 _PATIENCE = timedelta(hours=2)  # longer than the keepers', who can say which rank is stuck
@@ -20,6 +20,8 @@ def join() -> torch.device:
     """Join the default process group and return this rank's device."""
     pulse = context.pulse()
     pulse.enter(Phase.JOINING)
+    flight_recorder.listen()  # the first collective may hang before there is a Loop
+    loader_workers.shield()  # and a fork server may start before then
     # A keeper says how many GPUs the run was given. With none, stay off other people's.
     gpus = os.environ.get("HPCSEQ_GPUS")
     device = torch.device("cpu")

@@ -15,7 +15,7 @@ from hpcseq.runs.metrics import MetricsWriter
 from hpcseq.runs.pulse import Phase
 from hpcseq.runs.records import Pace
 from hpcseq.runs.run import Run
-from hpcseq.worker import context
+from hpcseq.worker import context, nccl
 from hpcseq.worker.alarm import Alarm
 from hpcseq.worker.ballot import Ballot
 from hpcseq.worker.group import Peers
@@ -131,6 +131,7 @@ class Pacer:
         self._wants_save = False
         if not self._saver:
             return
+        nccl.check_not_aborted()
         self.pulse.enter(Phase.SAVING)
         self._pace = pace = self.pace_so_far()
         at_once = is_last or self.must_stop

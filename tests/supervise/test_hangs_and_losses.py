@@ -24,6 +24,8 @@ def test_a_stopped_rank_and_an_endless_loop_are_named_and_change_nothing(user, u
     assert "SIGSTOP" in stopped["message"]
     assert (spinning["cause"], spinning["rank"], spinning["step"]) == ("hang", 1, 14)
     assert "in spin" in spinning["stack"]
+    assert "it never entered all_reduce #" in spinning["message"]
+    assert len(list(Path(run["dir"]).glob("attempts/2/gloo-trace-*"))) == 3
     assert "2 ranks (0, 2) at" in user("why", run["id"]).stdout
 
 

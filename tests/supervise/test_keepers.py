@@ -36,6 +36,7 @@ def test_a_rank_gets_every_variable_that_the_real_torchrun_sets(user):
         expected = {k: v for k, v in set_by_torchrun.items() if not k.startswith(("KMP_", "LC_"))}
         expected |= {
             "MASTER_PORT": ours[0]["MASTER_PORT"],
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3",
             "TORCHELASTIC_RUN_ID": run["id"],
             "TORCHELASTIC_MAX_RESTARTS": "5",
             "TORCHELASTIC_USE_AGENT_STORE": "False",
