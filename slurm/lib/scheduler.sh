@@ -34,6 +34,8 @@ SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0,sched_min
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=10
+# A step can take 90 s to give up on a cut-off srun, and after the usual 60 its node is drained.
+UnkillableStepTimeout=600
 SlurmdTimeout=20
 MessageTimeout=10
 ReturnToService=2
