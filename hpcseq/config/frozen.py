@@ -12,17 +12,25 @@ from hpcseq.config.schema import Config
 # libyaml is several times faster, but not every build of PyYAML has it.
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CPUS_UNSET = "cpus_per_proc_is_default"
 
 
 def dump(config: Config) -> str:
-    return yaml.dump(as_values(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    values = as_values(config)
+    if config.resources.cpus_per_proc is None:  # programs that read the file expect a number
+        values["resources"] |= {"cpus_per_proc": 1, _CPUS_UNSET: True}
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def load(path: Path) -> Config:
     # Not through OmegaConf, which would read a literal `${x}` as an interpolation once more.
     try:
-        return msgspec.convert(yaml.load(path.read_bytes(), _Loader), Config)
+        values = yaml.load(path.read_bytes(), _Loader)
+        config = msgspec.convert(values, Config)
     except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
         raise UsageError(
             f"cannot read {path} ({error}); the `hpcseq run` that made it writes it anew"
         ) from None
+    if values.get("resources", {}).get(_CPUS_UNSET):
+        config.resources.cpus_per_proc = None
+    return config

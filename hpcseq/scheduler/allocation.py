@@ -61,6 +61,7 @@ class SlurmAllocation(Struct):
     restarts: int
     log: Path  # the job's output, which all its allocations share
     log_start: int
+    nodes: str  # as in n[1-2]
 
     @classmethod
     def current(cls, log_of: Callable[[str], Path]) -> "SlurmAllocation":
@@ -69,9 +70,10 @@ class SlurmAllocation(Struct):
         if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
             job_id = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
         log, restarts = log_of(job_id), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        log_start = 0
         with suppress(FileNotFoundError), log.open("rb") as file:  # NFS's `stat` may be old
-            return cls(job_id, restarts, log, file.seek(0, os.SEEK_END))
-        return cls(job_id, restarts, log, 0)
+            log_start = file.seek(0, os.SEEK_END)
+        return cls(job_id, restarts, log, log_start, os.environ["SLURM_JOB_NODELIST"])
 
     @property
     def name(self) -> str:
@@ -90,11 +92,11 @@ class SlurmAllocation(Struct):
 
     def hosts(self) -> list[str]:
         """The job's nodes, in the order of their ranks."""
-        return slurm.call("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+        return slurm.call("scontrol", "show", "hostnames", self.nodes).split()
 
     def down_hosts(self) -> list[str]:
         """Those of the job's nodes that Slurm has given up, as far as it can be asked."""
-        nodes = ["-N", "-n", os.environ["SLURM_JOB_NODELIST"]]
+        nodes = ["-N", "-n", self.nodes]
         with suppress(SlurmError):
             listing = slurm.call("sinfo", "-h", "-a", *nodes, "-O", "NodeList:|,StateComplete:")
             states = dict(line.split("|") for line in listing.split())

@@ -21,7 +21,11 @@ def way_back(job_id: str, job: slurm.Job) -> Way:
     may_requeue, partition, qos = fields.strip().split("|")
     # Slurm holds a job that has exited in its grace time too often.
     may_exit = may_requeue == "1" and job.restarts + 1 < int(site["MaxBatchRequeue"])
-    return choose(_preempt_mode(site, partition, qos), may_exit and job.state == "RUNNING")
+    try:
+        mode = _preempt_mode(site, partition, qos)
+    except slurm.SlurmError:  # nodes often cannot reach the accounting database
+        return "successor"
+    return choose(mode, may_exit and job.state == "RUNNING")
 
 
 def is_affected(site: Mapping[str, str]) -> bool:

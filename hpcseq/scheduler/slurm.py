@@ -38,6 +38,7 @@ _MISLEADING_VARIABLES = ("SBATCH_CLUSTERS", "SBATCH_WAIT")
 _TRANSIENT = re.compile(
     "Unable to contact|Unexpected message|timed out|Zero Bytes|standby mode|Rate limit"
     "|Communication connection failure|No route to host|Network is unreachable"
+    "|Unable to resolve|Unable to establish control|Could not establish a configuration source"
 )
 
 

@@ -18,6 +18,7 @@ from hpcseq.supervise.post import Post
 _PACKAGES = ("hpcseq", "numpy", "sentencepiece", "submitit", "torch")
 MIN_FREE_MB = 10
 _TRIAL_BYTES = 1 << 18
+_BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
 
 _gpu_findings: dict[str, Finding] = {}  # by allocation: a probe takes seconds
 
@@ -54,6 +55,13 @@ def refusal(findings: Sequence[Finding]) -> Failure | None:
     return None
 
 
+def failure_to_start(error: OSError) -> Failure:
+    text = f"cannot start the rank: {error}"
+    if error.errno in _BROKEN_MOUNT:
+        return Failure("device", text, broken_host=True)
+    return Failure("exception", text)
+
+
 def same_versions(submitted: Mapping[str, str]) -> Finding:
     """Warn of changed versions. An upgrade or a `module load` is no reason to fail a run."""
     here = versions()
@@ -81,8 +89,8 @@ def room(run: Run) -> Finding:
             return Finding("error", f"{problem}; free space or files under your quota, and resume")
         if error.errno == errno.ENOSPC:
             return Finding("error", f"{problem}; make room and resume")
-        if error.errno in (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN):
-            return Finding("broken_host", problem)  # its mount is broken
+        if error.errno in _BROKEN_MOUNT:
+            return Finding("broken_host", problem)
         return Finding("error", f"{problem}; choose another root")
     return Finding("ok", f"the root is shared and writable, with {free_mb / 1024:.1f} GB free")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from contextlib import closing
 
 from hpcseq.config.schema import Config
 from hpcseq.runs.records import FINAL_STATES, Attempt
@@ -18,16 +17,19 @@ from hpcseq.supervise.watch import Watch
 async def coordinate(post: Post, config: Config) -> None:
     gang = Gang(post, patience_s(config.restart))
     await gang.open()
-    await gang.until(lambda: len(gang.keepers) == gang.size or gang.lost, GATHERING_S)
+    stopping = Stopping(post, config, gang)
+    await gang.until(
+        lambda: len(gang.keepers) == gang.size or gang.lost or stopping.is_requested(), GATHERING_S
+    )
     gang.master_address = await asyncio.to_thread(
         network.master_address, config.cluster, post.nodes, gang.reached_at
     )
     try:
         if await asyncio.to_thread(_take_over, post, config):
-            with closing(Stopping(post, config, gang)) as stopping:
-                await _restart_loop(post, config, gang, stopping)
+            await _restart_loop(post, config, gang, stopping)
     except Superseded as error:
         print(f"hpcseq: {error}", file=sys.stderr)
+    stopping.close()
     await gang.dismiss()
 
 

@@ -26,6 +26,14 @@ class HangWatch:
         self._phases: set[Phase] = set()
         self._stopped_at: float | None = None
 
+    def still_s(self, now: float) -> float:
+        """How long no rank has given a sign of life."""
+        return now - self._moved_at
+
+    def excuse(self, now: float) -> None:
+        """Do not count the pause so far, whose cause is known."""
+        self._moved_at, self._stopped_at = now, None
+
     def verdict(self, beats: Mapping[int, Beat], now: float) -> str | None:
         """Given the latest beat of each living rank: what shows a hang, if anything does."""
         if not any(beat.stopped for beat in beats.values()):
@@ -41,7 +49,7 @@ class HangWatch:
 
         signs = {rank: (beat.beats, beat.output_bytes) for rank, beat in beats.items()}
         phases = {beat.phase for beat in beats.values()}
-        pause_s = now - self._moved_at
+        pause_s = self.still_s(now)
         if signs != self._signs:
             if Phase.STEPPING in self._phases:
                 self._step_limit_s = max(self._step_limit_s, _STEP_FACTOR * pause_s)

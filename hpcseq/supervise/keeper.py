@@ -7,7 +7,7 @@ import sys
 
 from hpcseq.config.schema import Config
 from hpcseq.runs import files
-from hpcseq.runs.records import Failure, Finding
+from hpcseq.runs.records import Finding
 from hpcseq.supervise import checks, environment, gpu_probe, network, prefix, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock, patience_s
 from hpcseq.supervise.gang import GATHERING_S
@@ -50,10 +50,10 @@ class Keeper:
         self._link.close()
         gpu_probe.abandon()
         self._orders.put_nowait(wire.Save())
-        self._orders.put_nowait(wire.Kill())
+        self._orders.put_nowait(wire.Kill(after_saving=True))
         await asyncio.gather(*tasks[1:])
         self._starter.dismiss_standby()
-        if order is None:
+        if order is None and self._post.rank:  # keeper 0 lives on for its coordinator
             sys.exit(f"hpcseq: keeper {self._post.rank} has lost keeper 0")
 
     async def _connect(self) -> None:
@@ -102,7 +102,7 @@ class Keeper:
                 await rank.start(variables, [f.text for f in findings if f.level == "warning"])
                 self._rank = rank
         except OSError as error:
-            refusal = Failure("exception", f"cannot start the rank: {error}")
+            refusal = checks.failure_to_start(error)
         if refusal:
             refusal.rank, refusal.host = rank_number, self._host
             self._link.send(wire.Ended(rank_number, self._host, 1, refusal))
@@ -131,15 +131,25 @@ class Keeper:
         return variables, findings
 
     async def _obey(self, rank: RankProcess) -> None:
-        while not isinstance(order := await self._orders.get(), wire.Kill):
-            if isinstance(order, wire.Stop):
-                rank.request_stop()
-            else:
-                if order.dump_collectives:
-                    await rank.dump_collectives()
-                await rank.let_save()
-                self._link.send(wire.Saved())
+        saves = []  # beside the orders, since the coordinator may have no time left for them
+        try:
+            while not isinstance(order := await self._orders.get(), wire.Kill):
+                if isinstance(order, wire.Stop):
+                    rank.request_stop()
+                else:
+                    saves.append(asyncio.create_task(self._let_save(rank, order)))
+            if order.after_saving:
+                await asyncio.gather(*saves)
+        finally:
+            for save in saves:
+                save.cancel()
         await rank.kill(order.dump_stack)
+
+    async def _let_save(self, rank: RankProcess, order: wire.Save) -> None:
+        if order.dump_collectives:
+            await rank.dump_collectives()
+        await rank.let_save()
+        self._link.send(wire.Saved())
 
 
 def _exit_on_error(task: "asyncio.Task[None]") -> None:

@@ -133,11 +133,11 @@ def _stand_in(run: Run, submission: int, allocation: Allocation, job_output: str
 
 
 def _not_started(allocation: Allocation, job_output: str) -> Failure:
-    if (found := _LAUNCH_FAILED.search(job_output)) and found[1] != allocation.host():
-        message = f"srun on {allocation.host()} could not start the keepers of {found[1]}"
-        return Failure(
-            "node_lost", message, host=found[1], peer=allocation.host(), output=job_output
-        )
+    here = allocation.host()
+    host = [here, *_LAUNCH_FAILED.findall(job_output)][-1]  # earlier allocations wrote there too
+    if host != here:
+        message = f"srun on {here} could not start the keepers of {host}"
+        return Failure("node_lost", message, host=host, peer=here, output=job_output)
     return Failure("node_lost", "keeper 0 ended before it could start the ranks", output=job_output)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
 from hpcseq.config.schema import Config
 from hpcseq.runs import files
@@ -91,15 +90,17 @@ class Watch:
         """Wait until the ranks finish, fail, hang or are to stop."""
         gang = self._gang
         began = gang.clock.now()
+        hangs = HangWatch(self._hang_after_s, began, earlier_hangs)
         while True:
-            hangs = HangWatch(self._hang_after_s, gang.clock.now(), earlier_hangs)
-            await gang.until(partial(self._is_over_or_hung, hangs))
+            await gang.until(lambda: self._is_over() or self._is_hung(hangs))
             if not (self._hang and await self._has_file_server_stalled()):
                 break
             self._hang = None
-        lasted_s = gang.clock.now() - began
+            hangs.excuse(gang.clock.now())
+        now = gang.clock.now()
+        half_s, still_s = (now - began) / 2, hangs.still_s(now)
         self._attempt.stalled = any(
-            beat.phase == Phase.JOINING or beat.waiting_s > lasted_s / 2
+            beat.phase == Phase.JOINING or min(beat.waiting_s, still_s) > half_s
             for beat in gang.beats.values()
         )
 
@@ -154,9 +155,7 @@ class Watch:
         gang = self._gang
         return bool(gang.lost) and all(beat.phase.in_loop for beat in gang.beats.values())
 
-    def _is_over_or_hung(self, hangs: HangWatch) -> bool:
-        if self._is_over():
-            return True
+    def _is_hung(self, hangs: HangWatch) -> bool:
         self._hang = hangs.verdict(self._gang.beats, self._gang.clock.now())
         return self._hang is not None
 

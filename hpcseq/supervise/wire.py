@@ -99,6 +99,7 @@ class Save(Message):
 
 class Kill(Message):
     dump_stack: bool = False
+    after_saving: bool = False  # for a keeper that has no coordinator to wait for its `Saved`
 
 
 class Ping(Message):

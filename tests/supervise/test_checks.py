@@ -56,3 +56,8 @@ def test_a_setup_that_changes_a_package_gets_a_warning(user):
     user.write("site/numpy-1.0.dist-info/METADATA", "Name: numpy\nVersion: 1.0\n")
     run = user.run(f"cluster.setup=['export PYTHONPATH={user.home}/site']", "--", "true")
     assert "warning: numpy is 1.0 here but was " in user("logs", run["id"]).stdout
+
+
+@pytest.mark.parametrize(("code", "is_the_hosts"), [(errno.ESTALE, True), (errno.ENOENT, False)])
+def test_a_rank_that_cannot_start_on_a_broken_mount_may_start_elsewhere(code, is_the_hosts):
+    assert checks.failure_to_start(OSError(code, "")).broken_host == is_the_hosts

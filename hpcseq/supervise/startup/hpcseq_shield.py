@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+from typing import Any
 
 VARIABLE = "HPCSEQ_SHIELDED_BY"  # the pid of a rank that finishes its step after a SIGTERM
 THREAD = "hpcseq-shield"
@@ -28,8 +29,25 @@ def begin() -> None:
 
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # later threads inherit this
     os.register_at_fork(after_in_child=listen)
+    _unshield_commands()
     if not is_server:  # which must fork without threads, and ends when its last client has
         listen()
+
+
+def _unshield_commands() -> None:
+    """A blocked signal stays blocked through exec, and `terminate()` would not end a command."""
+    import subprocess  # not at the top: every Python of a shielded rank imports this module
+
+    start = subprocess.Popen.__init__
+
+    def start_unshielded(*args: Any, **options: Any) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        try:
+            start(*args, **options)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    subprocess.Popen.__init__ = start_unshielded  # type: ignore[method-assign]
 
 
 def _await_sigterm(rank: int) -> None:
