@@ -6,7 +6,7 @@ WORKERS ?= 4
 # The tests start thousands of interpreters, and each would compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-nfs lint slurm
+.PHONY: demo test test-nfs test-gpu lint slurm
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ test-nfs: .venv/installed-dev slurm
 	slurm/fetch apptainer
 	slurm/fetch image
 	slurm/guest $(BIN)/pytest tests/cluster -m guest -k '$(K)' --verbose --durations=0
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest tests/gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ _BY_CAUSE: dict[Cause, str] = {
 
 def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) -> str:
     name, free_mb = output.handle(run), run.free_mb()
-    tip = _BY_CAUSE.get(failure.cause)
+    tip = None if failure.key else _BY_CAUSE.get(failure.cause)
     if "quota exceeded" in failure.message.lower():
         tip = (
             f"your quota of bytes or files is used up, though the disk of {run.dir.parent} may "
@@ -43,6 +43,8 @@ def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) ->
         tip = "mend that command, or end it with `|| true` if it may fail"
     elif failure.message.startswith(vanishing.ORPHANED):
         tip = "mend and resume the run that it comes after, and then this one"
+    elif failure.peer:
+        tip = f"if it recurs, report the network between {failure.host} and {failure.peer}"
     elif failure.broken_host:
         tip = f"report {failure.host} to its administrators"
     elif failure.signal == "SIGKILL" and failure.cause == "signal":
@@ -53,7 +55,9 @@ def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) ->
     if failure.rank is not None and files.exists(run.log_file(attempt, failure.rank)):
         lines.append(f"all output: hpcseq logs {name} --rank {failure.rank} --attempt {attempt}")
     submission = run.submission()
-    with_mended_code = (
-        " --new-code" if submission and submission.code and failure.rank is not None else ""
-    )
-    return "\n".join([*lines, f"to go on: hpcseq resume {name}{with_mended_code}"])
+    command = f"hpcseq resume {name}"
+    if failure.key:
+        command += f" {failure.key}=VALUE"
+    elif submission and submission.code and failure.rank is not None:
+        command += " --new-code"
+    return "\n".join([*lines, f"to go on: {command}"])

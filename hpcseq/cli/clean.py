@@ -8,6 +8,7 @@ from pathlib import Path
 from hpcseq.cli import output
 from hpcseq.config.notices import escaped, notice
 from hpcseq.launch import cleaning, finding
+from hpcseq.launch.status import Observer
 from hpcseq.runs.root import Root
 
 _MAX_NAMED = 6
@@ -16,6 +17,9 @@ _MAX_NAMED = 6
 def main(args: Namespace) -> int:
     root = Root.default()
     named = finding.find(root, args.runs) if args.runs else None
+    for status in Observer(passes_over_damage=True).look(named or []):
+        if status.is_live:
+            notice(f"{status.run.id} is {status.state}, and is left alone")
     if not (litter := cleaning.find(root, named, args.all)):
         more = "" if args.all else "; --all also takes the last checkpoints of completed runs"
         notice(f"nothing to remove{more}")

@@ -148,6 +148,8 @@ def _explain(error: BaseException) -> UsageError:
         return _unknown_key(key, getattr(error, "object_type", None))
     if key and re.search("is not a (ListConfig|subclass of ListConfig)|to ListConfig", first_line):
         return UsageError(f"{key} is a list; write it in brackets, as in {key}=[a]")
+    if key == "resources.gpus_per_node":
+        return UsageError(f"{key} is a whole number; name a type of GPU in resources.gpu_type")
     if key:
         return UsageError(f"bad value for {key}: {first_line}; give it a value of the right type")
     return UsageError(f"{first_line}; check the overrides and the files under conf/")

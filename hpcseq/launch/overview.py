@@ -87,7 +87,8 @@ def failure_groups(overviews: Sequence[Overview]) -> list[FailureGroup]:
 
 def _cause(failure: Failure) -> str:
     if failure.cause in ("exception", "exit", "signal", "device"):
-        return failure.first_line[:120]
+        line = failure.first_line
+        return line if len(line) <= 120 else f"{line[:120]}..."
     return failure.cause.replace("_", " ")
 
 

@@ -109,12 +109,13 @@ class Rank(Struct):
     keeper_pid: int
 
 
-class Finding(Struct):
+class Finding(Struct, omit_defaults=True):
     """The outcome of one check of a node."""
 
     # A broken host is worth a requeue elsewhere; an error would follow the run there.
     level: Literal["ok", "warning", "broken_host", "error"]
     text: str
+    key: str | None = None  # the config key at fault
 
 
 class StackGroup(Struct):
@@ -139,6 +140,7 @@ class Failure(Struct, omit_defaults=True):
     peak_mb: int | None = None
     broken_host: bool = False  # the hardware is at fault, so another try there is pointless
     peer: str | None = None  # the host that `host` fell silent to; either may be at fault
+    key: str | None = None  # the config key at fault
     victims: list[int] = []
     groups: list[StackGroup] = []
 

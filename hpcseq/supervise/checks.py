@@ -49,7 +49,7 @@ def before_attempt(post: Post, cluster: Cluster) -> list[Finding]:
 def refusal(findings: Sequence[Finding]) -> Failure | None:
     for found in findings:
         if found.level == "error":
-            return Failure("exception", found.text)
+            return Failure("exception", found.text, key=found.key)
         if found.level == "broken_host":
             return Failure("device", found.text, broken_host=True)
     return None

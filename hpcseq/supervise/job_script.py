@@ -26,4 +26,6 @@ def output(log: Path) -> str:
 
 def setup_failure(job_output: str) -> Failure | None:
     before, _, last_line = job_output.rpartition("\n")
-    return Failure("exception", last_line, output=before) if last_line.startswith(_FAILED) else None
+    if not last_line.startswith(_FAILED):
+        return None
+    return Failure("exception", last_line, output=before, key="cluster.setup")

@@ -69,7 +69,7 @@ class Keeper:
                     problem = f"cannot reach keeper 0 at {at.address}:{at.port}: {error}"
                     await asyncio.sleep(TICK_S)
                     continue
-                self._link = wire.Link(*streams, wire.Order)
+                self._link, self._port = wire.Link(*streams, wire.Order), at.port
                 self._link.send(wire.Hello(at.secret, self._post.rank, self._host, os.getpid()))
                 self._heard_at = self._clock.now()
                 return
@@ -127,6 +127,8 @@ class Keeper:
                 folder = environment.folder(post.run, config)
                 self._of_prefix = prefix.check(config.cluster.prefix, variables, folder)
             findings += network.check(config.cluster, post.nodes, start.master_address)
+            if post.node:
+                findings += network.check_route(config.cluster, start, self._port)
             findings += self._of_prefix
         return variables, findings
 

@@ -14,9 +14,10 @@ async def explain(post: Post, gang: Gang) -> Failure:
     host: str | None = None
     if gang.lost:
         rank = gang.lost[0]
-        host, message = gang.keepers[rank].host, f"the keeper of rank {rank} died or fell silent"
+        host = gang.keepers[rank].host
         if rank not in gang.silent:
-            return Failure("node_lost", message, rank, host)
+            return Failure("node_lost", f"the keeper of rank {rank} died", rank, host)
+        message = f"the keeper of rank {rank} fell silent: its node or the network to it is down"
     else:
         rank = min(set(range(gang.size)) - gang.keepers.keys())
         message = f"the keeper of rank {rank} never reached keeper 0"

@@ -13,6 +13,9 @@ import psutil
 
 from hpcseq.config.schema import Cluster
 from hpcseq.runs.records import Finding
+from hpcseq.supervise.wire import Start
+
+_CONNECT_S = 10
 
 
 def master_address(cluster: Cluster, nodes: int, reached_at: str) -> str:
@@ -39,11 +42,41 @@ def check(cluster: Cluster, nodes: int, master: str) -> list[Finding]:
     """Report what this node cannot do as the user asked."""
     if nodes > 1 and cluster.interface and cluster.interface not in (known := _interfaces()):
         text = f"cluster.interface={cluster.interface} has no address on this node"
-        return [Finding("error", f"{text}; choose from {', '.join(sorted(known))}, or unset it")]
+        fix = f"choose from {', '.join(sorted(known))}, or unset it"
+        return [Finding("error", f"{text}; {fix}", "cluster.interface")]
     if (wanted := _users_master_address(cluster)) and wanted != master:
         text = f"your MASTER_ADDR={wanted} is replaced by {master}, where rank 0 can be reached"
-        return [Finding("warning", f"{text}; choose another network with cluster.interface")]
+        fix = "choose another network with cluster.interface" if nodes > 1 else "unset it"
+        return [Finding("warning", f"{text}; {fix}")]
     return []
+
+
+def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[Finding]:
+    """On a node other than the first, check that a MASTER_ADDR of the user's choice leads there.
+
+    Otherwise the ranks would wait for each other in silence for half an hour.
+    """
+    master = start.master_address
+    if master == start.reached_at or _is_another_host(master, keeper_port):
+        return []
+    text = f"this node cannot reach rank 0 at {master}"
+    if start.attempt > 1:  # the way may have worked before
+        return [Finding("broken_host", f"{text}; check its network, and cluster.interface")]
+    if cluster.interface:
+        text += f", its address on cluster.interface={cluster.interface}"
+        return [Finding("error", f"{text}; choose another, or unset it", "cluster.interface")]
+    return [Finding("error", f"{text}, which is your MASTER_ADDR; unset it")]
+
+
+def _is_another_host(address: str, port: int) -> bool:
+    """Whether a host answers at the address, and not this one, as on `lo` or `docker0`."""
+    if _leads_here(address, nodes=1):
+        return False
+    try:
+        socket.create_connection((address, port), _CONNECT_S).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return True
 
 
 def _users_master_address(cluster: Cluster) -> str:

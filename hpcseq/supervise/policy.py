@@ -34,7 +34,7 @@ def decide(history: Sequence[Attempt], policy: Restart) -> Decision:
     delay_s = min(_MAX_DELAY_S, 2 ** (len(stalled) - 2)) if len(stalled) > 1 else 0
     used = sum(attempt.allocation == last.allocation for attempt in history) - 1
     if failure.cause == "node_lost":
-        reason = "the gang is no longer whole"
+        reason = "the job cannot continue without that node"
     elif failure.broken_host:
         reason = f"the hardware of {failure.host} is at fault"
     elif used >= policy.in_place:

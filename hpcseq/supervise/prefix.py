@@ -4,8 +4,10 @@ Without them each rank would train alone, and save nothing.
 """
 
 import shlex
+import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from hpcseq.runs.records import Finding
 
@@ -19,6 +21,12 @@ def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> l
     """Run `env` under the prefix. One that cannot run `env` at all gets no verdict."""
     if not prefix:
         return []
+    program = Path(folder, prefix[0]) if "/" in prefix[0] else prefix[0]
+    if not shutil.which(program, path=variables.get("PATH")):
+        text = f"cluster.prefix starts with {prefix[0]}, which is no program on this node"
+        return [
+            Finding("error", f"{text}; correct it, or load it in cluster.setup", "cluster.prefix")
+        ]
     try:
         printed = subprocess.run(
             [*prefix, "env", f"{_MARK}=1", "env"],
@@ -38,5 +46,5 @@ def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> l
     if missing := [name for name in (*NEEDED, *NEEDED_TO_SAVE) if name not in seen]:
         text = f"cluster.prefix ({shlex.join(prefix)}) hides {', '.join(missing)} from the rank"
         fix = "have it pass the environment on, as enroot does with `--env NAME` for each"
-        return [Finding("error", f"{text}; {fix}")]
+        return [Finding("error", f"{text}; {fix}", "cluster.prefix")]
     return [Finding("ok", "cluster.prefix passes the rank's variables on")]

@@ -30,9 +30,11 @@ def test_ranks_meet_on_the_interface_that_is_named(on_hosts):
     assert "step 10" in log
 
 
-def test_an_interface_that_the_nodes_lack_fails_the_run_and_names_the_key(on_hosts):
+def test_an_interface_that_cannot_work_fails_the_run_and_names_the_key(on_hosts):
     user = on_hosts()
-    run = user.run(*TWO_NODES, "cluster.interface=ib7", "--", "true", code=1)
-    assert (run["state"], run["attempt"]) == ("failed", 1)
-    assert "cluster.interface" in run["reason"]
-    assert "ib7" in run["reason"]
+    for absent_or_useless in ("ib7", "lo", "eth1"):
+        choice = f"cluster.interface={absent_or_useless}"
+        run = user.run(*TWO_NODES, choice, f"name={absent_or_useless}", *program("plain"), code=1)
+        assert (run["state"], run["attempt"]) == ("failed", 1)
+        assert choice in run["reason"]
+        assert "cluster.interface=VALUE" in user("why", run["id"]).stdout

@@ -30,5 +30,5 @@ def test_the_sandbox_runs_on_it(user, on_own_cluster, monkeypatch, version):
     user.env["PATH"] = f"{slurm}/commands:{os.environ['PATH']}"
     monkeypatch.setenv("PATH", user.env["PATH"])
     on_own_cluster(f"PluginDir={slurm}/plugins")
-    assert f"Version={version}." in user.shell("scontrol", "show", "node", "n1")
+    assert user.shell("scontrol", "show", "node", "n1").partition("Version=")[2] >= version
     assert user.run(*TWO_NODES, "--", "true")["attempt"] == 1

@@ -15,10 +15,11 @@ from tests.conftest import lacking
         (["nice"], ["ok"]),
         (["env", "-u", "HPCSEQ_RUN_DIR"], ["error"]),
         (["sh", "-c", "echo usage; exit 2"], []),
-        (["no-such-runtime"], []),
+        (["no-such-runtime"], ["error"]),
+        (["usr/bin/nice"], ["ok"]),
     ],
 )
-def test_only_a_prefix_that_is_seen_to_hide_variables_is_refused(words, levels):
+def test_only_a_prefix_that_is_missing_or_seen_to_hide_variables_is_refused(words, levels):
     variables = os.environ | dict.fromkeys([*prefix.NEEDED, *prefix.NEEDED_TO_SAVE], "1")
     assert [found.level for found in prefix.check(words, variables, "/")] == levels
 
