@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import NamedTuple
 
 from hpcseq.cli import advice, output
+from hpcseq.launch import overview
 from hpcseq.launch.status import Status
 from hpcseq.runs.records import Decision, Failure
 from hpcseq.supervise import policy
@@ -36,13 +37,17 @@ def endings(status: Status) -> list[Ending]:
 def explanation(status: Status, with_advice: bool = True) -> str:
     """One screen: the last ending in full, and a line for each of those before it."""
     lines = [f"{status.run.id}: {status.state}"]
+    warnings = [
+        _field("warning", f"attempt {warning.attempt}, {warning.text}")
+        for warning in overview.current_warnings(status)
+    ]
     if not (found := endings(status)):
-        return f"{lines[0]}, and no attempt has failed"
+        return output.printable("\n".join([f"{lines[0]}, and no attempt has failed", *warnings]))
     *earlier, last = found
     if len(earlier) > _MAX_EARLIER:
         lines.append(f"({len(earlier) - _MAX_EARLIER} earlier endings are in `hpcseq why --json`)")
     lines += [headline(*ending) for ending in earlier[-_MAX_EARLIER:]]
-    lines += ["", *_in_full(status, *last)]
+    lines += ["", *_in_full(status, *last), *warnings]
     if with_advice and status.state in ("failed", "cancelled"):
         lines.append(_field("try", advice.for_failure(status.run, *last)))
     return output.printable("\n".join(lines))

@@ -13,6 +13,7 @@ from hpcseq.config.notices import escaped
 from hpcseq.launch import overview
 from hpcseq.launch.overview import FailureGroup, Overview
 from hpcseq.launch.status import Status
+from hpcseq.runs.warnings import RunWarning
 
 HEADINGS = ("RUN", "KEYS", "STATE", "JOB", "STEP", "LEFT", "RESTARTS", "METRICS")
 _MAX_BRIEF_ROWS, _MAX_FAILURE_GROUPS = 40, 10
@@ -35,6 +36,9 @@ def print_table(overviews: Sequence[Overview]) -> None:
     output.print_table(list(zip(*(c for c in columns if any(c[1:])), strict=True)))
     if len(overviews) > 1:
         print("", *summary(overviews), sep="\n")
+    else:
+        for line in _warning_lines(overviews):
+            print(line)
 
 
 def cells(each: Overview) -> tuple[str, ...]:
@@ -63,6 +67,18 @@ def summary(overviews: Sequence[Overview]) -> Iterator[str]:
     yield from map(_group_text, groups[:_MAX_FAILURE_GROUPS])
     if rest := groups[_MAX_FAILURE_GROUPS:]:
         yield f"  {sum(len(group.runs) for group in rest):,} failed in other ways"
+    yield from _warning_lines(overviews)
+
+
+def _warning_lines(overviews: Sequence[Overview]) -> Iterator[str]:
+    """A line for each kind of warning, in the words of the first run that has it."""
+    by_kind: dict[str, list[tuple[Overview, RunWarning]]] = {}
+    for each in overviews:
+        for warning in each.warnings:
+            by_kind.setdefault(warning.kind, []).append((each, warning))
+    for (first, warning), *others in by_kind.values():
+        runs = escaped(first.run.id) + (f" and {len(others):,} more" if others else "")
+        yield f"warning: {runs}: {output.printable(warning.text)}"
 
 
 def print_json(overviews: Sequence[Overview]) -> None:
@@ -91,6 +107,7 @@ def fields(each: Overview) -> dict[str, Any]:
         "expected_start": each.expected_start,
         "time_left_s": each.time_left_s,
         "restarts": each.restarts,
+        "warnings": [warning.text for warning in each.warnings],
     }
 
 

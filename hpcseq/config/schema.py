@@ -156,6 +156,7 @@ class Resources:
 class Restart:
     """The restart policy."""
 
+    enabled: bool = True  # without it, whatever ends the first attempt ends the run
     in_place: int = 3  # restarts within one allocation, before a requeue
     max_without_progress: int = 5  # attempts that fail alike, with no progress, before giving up
     on: list[str] = field(default_factory=list)  # which of FATAL_CAUSES to restart as well

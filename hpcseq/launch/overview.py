@@ -10,6 +10,7 @@ from hpcseq.launch.status import Observer, Status
 from hpcseq.runs import metrics
 from hpcseq.runs.records import Failure
 from hpcseq.runs.run import Run
+from hpcseq.runs.warnings import RunWarning
 
 _UNSET = "unset"
 _NAMES_A_RUN = re.compile(r"\d+(?:_\d+)?|0x[0-9a-f]+")
@@ -22,6 +23,7 @@ class Overview:
     step: int
     metrics: dict[str, Any]  # the latest value of each
     time_left_s: float | None  # until its last step, at its pace so far
+    warnings: list[RunWarning]
 
     @property
     def run(self) -> Run:
@@ -59,10 +61,21 @@ def of(statuses: Sequence[Status]) -> list[Overview]:
         except OSError as error:
             pass_over(run.id, error)
         else:
-            found.append(
-                Overview(status, differing[run], step, latest.values, _time_left_s(status, latest))
-            )
+            left_s, warnings = _time_left_s(status, latest), current_warnings(status)
+            found.append(Overview(status, differing[run], step, latest.values, left_s, warnings))
     return found
+
+
+def current_warnings(status: Status) -> list[RunWarning]:
+    """Return the latest warning of each kind. A failed save counts only in the last attempt."""
+    if not status.attempt:
+        return []
+    latest = {
+        warning.kind: warning
+        for warning in status.run.warnings.read()
+        if warning.kind != "cannot_save" or warning.attempt == status.attempt.number
+    }
+    return list(latest.values())
 
 
 def failure_groups(overviews: Sequence[Overview]) -> list[FailureGroup]:

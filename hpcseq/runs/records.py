@@ -107,6 +107,7 @@ class Rank(Struct):
     host: str
     pid: int | None  # None until it has started
     keeper_pid: int
+    warm: bool = False  # forked off the standby, and not started afresh
 
 
 class Finding(Struct, omit_defaults=True):
@@ -171,6 +172,7 @@ class Attempt(Struct):
     save_s: float = 0  # how long its last save or its stop took, whichever was longer
     stalled: bool = False  # its ranks mostly waited for each other, and never began their steps
     progressed: bool = False
+    cannot_save: bool = False  # its last try at a checkpoint failed
     failure: Failure | None = None
     decision: Decision | None = None
 

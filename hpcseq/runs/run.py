@@ -27,6 +27,7 @@ from hpcseq.runs.records import (
     Submission,
     refuse_newer,
 )
+from hpcseq.runs.warnings import Warnings
 
 OWN_NAMES = ("attempts", "checkpoints", "frozen.yaml", "metrics.jsonl", "run.json", "submissions")
 _CONFIG_BEFORE = "frozen-before.yaml"
@@ -75,6 +76,10 @@ class Run:
     @property
     def checkpoints(self) -> Checkpoints:
         return Checkpoints(self.dir / "checkpoints")
+
+    @property
+    def warnings(self) -> Warnings:
+        return Warnings(self.dir / ".warnings")
 
     def free_mb(self) -> int:
         return shutil.disk_usage(self.dir).free >> 20
@@ -190,6 +195,7 @@ class Run:
         if not files.create_folder(self._attempt_dir(number), record):
             raise Superseded(f"attempt {number} of {self.id} was started by another job")
         self.staging_dir(number).mkdir()
+        self.warnings.dir.mkdir(exist_ok=True)  # while there is room for a folder
         with suppress(OSError):  # freed when the attempt closes, so a full disk can take its record
             (self.staging_dir(number) / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
         return attempt
@@ -237,6 +243,10 @@ class Run:
     def error_file(self, attempt: int, rank: int) -> Path:
         """For torch's `@record`."""
         return self._attempt_dir(attempt) / f"rank-{rank}.error.json"
+
+    def kept_dir(self, attempt: int) -> Path:
+        """Copies of the program's own checkpoint files, as they were when the attempt ended."""
+        return self._attempt_dir(attempt) / "kept"
 
     def last_written(self, attempt: int) -> float:
         """When the attempt last left a trace."""

@@ -6,7 +6,7 @@ import sys
 from hpcseq.config.schema import Config
 from hpcseq.runs.records import FINAL_STATES, Attempt
 from hpcseq.runs.run import Superseded
-from hpcseq.supervise import network, settle
+from hpcseq.supervise import network, own_checkpoints, settle
 from hpcseq.supervise.clock import patience_s
 from hpcseq.supervise.gang import GATHERING_S, Gang
 from hpcseq.supervise.post import Post
@@ -43,7 +43,8 @@ async def _restart_loop(post: Post, config: Config, gang: Gang, stopping: Stoppi
             run.begin_attempt, number, post.submission, post.allocation.name
         )
         attempt.gpus = post.gpus * post.nodes
-        attempt.failure = await Watch(post, config, gang, stopping, attempt).to_the_end()
+        async with own_checkpoints.protected(run, number):
+            attempt.failure = await Watch(post, config, gang, stopping, attempt).to_the_end()
         decision = await asyncio.to_thread(settle.close, run, config, attempt)
         if decision.action in FINAL_STATES:
             return

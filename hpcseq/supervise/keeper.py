@@ -107,7 +107,7 @@ class Keeper:
             refusal.rank, refusal.host = rank_number, self._host
             self._link.send(wire.Ended(rank_number, self._host, 1, refusal))
             return
-        self._link.send(wire.Started(rank.pid))
+        self._link.send(wire.Started(rank.pid, self._starter.was_warm))
         duties = [asyncio.create_task(self._obey(rank)), asyncio.create_task(rank.watch_output())]
         ended = await rank.wait()
         for duty in duties:

@@ -14,13 +14,22 @@ _HOST_CAUSES = ("signal", "hang", "device", "network", "node_lost")
 
 
 def decide(history: Sequence[Attempt], policy: Restart) -> Decision:
-    """What follows the last of a submission's attempts."""
+    """Decide what follows the last of a submission's attempts."""
+    decision = _by_cause(history, policy)
+    if decision.action == "requeue" and history[-1].cannot_save:
+        return Decision("fail", "it cannot save, so a new allocation would lose its work again")
+    return decision
+
+
+def _by_cause(history: Sequence[Attempt], policy: Restart) -> Decision:
     last = history[-1]
     failure = last.failure
     if failure is None:
         return Decision("complete", "every rank finished")
     if failure.cause == "cancelled":
         return cancelling()
+    if not policy.enabled:
+        return Decision("fail", "restart=never allows no second attempt")
     if failure.cause in FATAL_CAUSES and failure.cause not in policy.on:
         return Decision("fail", "another try would end the same way")
 

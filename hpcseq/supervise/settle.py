@@ -58,6 +58,7 @@ def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decisio
     ]
     attempt.ended = ended
     attempt.progressed = _progressed(run, config, attempt, ended - attempt.started)
+    attempt.cannot_save = run.warnings.has(attempt.number, "cannot_save")
     attempt.decision = policy.decide([*earlier, attempt], config.restart)
     if attempt.decision.action != "restart":
         metrics.bookmark(run.metrics_file)

@@ -14,6 +14,7 @@ class Starter:
     def __init__(self, post: Post, config: Config) -> None:
         self._post, self._config = post, config
         self._standby: Standby | None = None
+        self.was_warm = False  # whether the standby forked the last rank
 
     def standby_pid(self) -> int | None:
         return self._standby.pid() if self._standby else None
@@ -21,7 +22,9 @@ class Starter:
     async def start(self, variables: dict[str, str], log: Path) -> int:
         """The pid of a child of this process that leads a session of its own."""
         if self._standby and (pid := await self._standby.fork(variables, log)):
+            self.was_warm = True
             return pid
+        self.was_warm = False
         self.dismiss_standby()
         return await asyncio.to_thread(self._start_afresh, variables, log)
 

@@ -20,7 +20,7 @@ class Stopping:
     """Also sees to it that the job is requeued before its end, whatever else is waited for."""
 
     def __init__(self, post: Post, config: Config, gang: Gang) -> None:
-        self._post, self._gang = post, gang
+        self._post, self._gang, self._may_requeue = post, gang, config.restart.enabled
         self._cause: Interruption | None = None
         self.limit = TimeLimit(post.allocation, config, gang.clock)
         self.earlier_save_s = 0.0
@@ -48,7 +48,7 @@ class Stopping:
         if told == "cancelled" or "SIGINT" in self._gang.signals:
             self._cause = "cancelled"
         self._cause = self._cause or told or ("preempted" if self._gang.signals else None)
-        if told and self._cause != "cancelled":
+        if told and self._wants_requeue():
             # Slurm is ending the job, and SIGKILL may come before the ranks are done.
             with suppress(SlurmError):
                 await asyncio.to_thread(requeueing.go_on, run, self._post.submission, allocation)
@@ -60,6 +60,9 @@ class Stopping:
         wanted_s = _CANCEL_GRACE_S if self._cause == "cancelled" else self.limit.saving_s
         return max(_MIN_GRACE_S, self.limit.shortened(wanted_s))
 
+    def _wants_requeue(self) -> bool:
+        return self._may_requeue and self._cause != "cancelled"
+
     def _is_time_to_stop(self) -> bool:
         self.limit.allow_for(max(self.earlier_save_s, self._gang.save_s))
         return self.limit.left_s <= self.limit.lead_s
@@ -70,7 +73,7 @@ class Stopping:
         self._gang.wake()
         await self._gang.until(lambda: self.limit.left_s <= _LAST_MOMENT_S)
         # This touches no file, since a stalled file server may be what has held the attempt up.
-        if self._cause != "cancelled" and isinstance(self._post.allocation, SlurmAllocation):
+        if self._wants_requeue() and isinstance(self._post.allocation, SlurmAllocation):
             with suppress(SlurmError):
                 await asyncio.to_thread(self._post.allocation.requeue)
 

@@ -78,9 +78,8 @@ class Watch:
         await gang.until(lambda: len(gang.started | gang.ended) == gang.size or self._is_over())
         for rank, keeper in sorted(gang.keepers.items()):
             started = gang.started.get(rank)
-            attempt.ranks.append(
-                Rank(rank, keeper.host, started.pid if started else None, keeper.keeper_pid)
-            )
+            pid, warm = (started.pid, started.warm) if started else (None, False)
+            attempt.ranks.append(Rank(rank, keeper.host, pid, keeper.keeper_pid, warm))
         attempt.findings = dict(gang.findings)
         await self._save()
         # `hpcseq cancel` leaves its mark and then looks for these pids: one of us sees the other.

@@ -40,6 +40,7 @@ class Checked(Message):
 
 class Started(Message):
     pid: int
+    warm: bool = False
 
 
 class Beat(Message):

@@ -16,7 +16,8 @@ from hpcseq.worker.group import Peers
 from hpcseq.worker.pacer import Pacer, newest_checkpoint
 from hpcseq.worker.position import Item, Position
 from hpcseq.worker.rescue import Rescue, optimizers
-from hpcseq.worker.saver import Remainder, warn
+from hpcseq.worker.saver import Remainder
+from hpcseq.worker.warnings import warn
 from hpcseq.worker.writer import Writer
 
 

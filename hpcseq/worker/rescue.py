@@ -19,7 +19,7 @@ from hpcseq.runs.run import Run
 from hpcseq.worker import context, state
 from hpcseq.worker.boundary import Boundary, Changed
 from hpcseq.worker.pacer import NO_BEST, Pacer
-from hpcseq.worker.saver import warn
+from hpcseq.worker.warnings import warn
 
 _UPDATE_S = 2  # for an update that is under way to reach the end of its step
 _KEEPSAKES_S, _HEAD_START_S, _POLL_S = 5, 0.1, 0.002

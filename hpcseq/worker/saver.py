@@ -1,12 +1,10 @@
 """Periodic checkpoints: when one is due, and writing it off the training path."""
 
-import os
 import shutil
 import sys
 import time
 from collections.abc import Callable
 from concurrent import futures
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +13,7 @@ from hpcseq.runs.run import Run
 from hpcseq.worker import context
 from hpcseq.worker.alarm import leave_signals_to_the_main_thread
 from hpcseq.worker.group import Peers
+from hpcseq.worker.warnings import warn
 
 # With checkpoint.every=auto, the interval is the longest of:
 _MIN_INTERVAL_S = 60
@@ -127,8 +126,3 @@ def survives(run: Run, write: Callable[[], None], what: str) -> bool:
         warn(f"could not write {what}: {error}")
         return False
     return True
-
-
-def warn(text: str) -> None:
-    with suppress(OSError):  # the log is on the same disk
-        os.write(2, f"hpcseq: warning: {text}\n".encode())

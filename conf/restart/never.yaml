@@ -1,0 +1,2 @@
+# One attempt, whatever ends it: for a program that must not be started twice.
+enabled: false

@@ -1,0 +1,73 @@
+"""What a run's owner should know of it, though it did not end an attempt.
+
+Any process of the run may record a warning, and `status` and `why` show it.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from hpcseq.runs import files
+
+Kind = Literal["not_exact", "cannot_save", "starts_over", "bad_exit", "stray_files"]
+
+_HEADINGS: dict[str, str] = {
+    "not_exact": "not exact",
+    "cannot_save": "cannot save",
+    "starts_over": "seems to start over",
+    "bad_exit": "failed on its way out",
+    "stray_files": "wrote into its code snapshot",
+}
+_MAX_BYTES = 2000
+
+
+class RunWarning(NamedTuple):
+    attempt: int
+    kind: str
+    detail: str  # empty if the disk had no room for it
+
+    @property
+    def heading(self) -> str:
+        return _HEADINGS.get(self.kind, self.kind)  # a later release may have more kinds
+
+    @property
+    def text(self) -> str:
+        return f"{self.heading}: {self.detail}" if self.detail else self.heading
+
+
+@dataclass(frozen=True)
+class Warnings:
+    """A file for each attempt and kind. Its name says enough, so it works on a full disk."""
+
+    dir: Path
+
+    def add(self, attempt: int, kind: Kind, detail: str) -> RunWarning:
+        """Record a warning, in place of the attempt's last of that kind. Never raises."""
+        path = self._file(attempt, kind)
+        with suppress(OSError):
+            self.dir.mkdir(exist_ok=True)
+            path.touch()
+        files.jot(path, detail.encode(errors="replace")[:_MAX_BYTES])
+        return RunWarning(attempt, kind, detail)
+
+    def remove(self, attempt: int, kind: Kind) -> None:
+        with suppress(OSError):
+            self._file(attempt, kind).unlink()
+
+    def has(self, attempt: int, kind: Kind) -> bool:
+        return files.exists(self._file(attempt, kind))
+
+    def read(self) -> list[RunWarning]:
+        """Return them all, in the order of their attempts."""
+        files.refresh(self.dir)
+        found = []
+        for path in self.dir.glob("[0-9]*-*"):
+            attempt, _, kind = path.name.partition("-")
+            with suppress(OSError, ValueError):  # it may just have been removed
+                detail = files.read_bytes(path).decode(errors="replace")
+                found.append(RunWarning(int(attempt), kind, detail))
+        return sorted(found)
+
+    def _file(self, attempt: int, kind: Kind) -> Path:
+        return self.dir / f"{attempt}-{kind}"
