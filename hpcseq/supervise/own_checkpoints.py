@@ -22,7 +22,7 @@ from hpcseq.supervise.clock import TICK_S
 if TYPE_CHECKING or sys.platform == "linux":
     from hpcseq.supervise.file_uses import FileUses
 
-MAX_COPIED_BYTES = 20 << 30
+MAX_COPIED_BYTES = 20 << 30  # for a run, over all its attempts
 _CLOCK_SKEW_S = 60  # between this host and the file server
 _RESUME_WITHIN_S = 600
 _RECENT_SHARE = 0.1  # of the time from the run's start to its newest file
@@ -137,13 +137,19 @@ class KeptFiles:
                     yield folder
 
     def _keep(self) -> None:
-        room = min(MAX_COPIED_BYTES, shutil.disk_usage(self._run.dir).free // 2)
+        free = shutil.disk_usage(self._run.dir).free
+        room = min(MAX_COPIED_BYTES - self._bytes_kept(), free // 2)
         for file in sorted(self._files, key=lambda file: not self._is_own(file)):
             names = [self._name(file, number) for number in range(1, self._attempt)]
             name = next(filter(file.is_kept_as, names), names[-1])
             if not name.exists():
                 room -= self._store(file, name, room)
             self._copies[file.path] = name
+
+    def _bytes_kept(self) -> int:
+        folders = map(self._run.kept_dir, range(1, self._attempt))
+        found = [path.stat() for folder in folders for path in folder.rglob("*") if path.is_file()]
+        return sum(each.st_size for each in found if each.st_nlink == 1)
 
     def _store(self, file: CheckpointFile, name: Path, room: int) -> int:
         """Copy the file, or link it where that suffices or room is short. Return the bytes used."""

@@ -54,6 +54,21 @@ def test_the_table(endings, actions):
     assert " ".join(decision.action for decision in decisions(endings, POLICY)) == actions
 
 
+@pytest.mark.parametrize("cause", sorted(set(Cause.__args__) - {"cancelled"}))
+def test_restart_never_allows_one_attempt(cause):
+    [decision] = decisions([fault(cause)] * 2, Restart(enabled=False, on=list(FATAL_CAUSES)))
+    assert decision.action == "fail"
+
+
+@pytest.mark.parametrize(
+    ("cause", "action"),
+    [("signal", "restart"), ("time_limit", "fail"), ("preempted", "fail"), ("cancelled", "cancel")],
+)
+def test_a_run_that_cannot_save_gets_no_further_allocation(cause, action):
+    attempt = Attempt(1, 1, "0", 0, 0, progressed=True, cannot_save=True, failure=fault(cause))
+    assert decide([attempt], POLICY).action == action
+
+
 def test_only_a_crash_at_one_step_is_called_deterministic():
     *_, same = decisions([CRASH] * 3, POLICY)
     *_, varied = decisions([fault("signal", step=step) for step in (3, 4, 5)], POLICY)
