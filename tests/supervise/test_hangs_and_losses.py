@@ -137,5 +137,5 @@ def test_a_host_blamed_twice_is_excluded_if_the_job_can_do_without(slurm_user, n
 
 
 def test_a_short_soak_ends_in_identical_weights(user):
-    soak = [sys.executable, REPOSITORY / "benchmarks/soak.py", "--faults", "8", "train.steps=60"]
+    soak = [sys.executable, REPOSITORY / "benchmarks/soak", "--faults", "8", "train.steps=60"]
     assert user.shell(*soak).endswith("identical weights and curves, no process left")
