@@ -20,26 +20,29 @@ def main(args: Namespace) -> int:
     for status in Observer(passes_over_damage=True).look(named or []):
         if status.is_live:
             notice(f"{status.run.id} is {status.state}, and is left alone")
-    if not (litter := cleaning.find(root, named, args.all)):
+    litter, remarks = cleaning.find(root, named, args.all)
+    for remark in remarks:
+        notice(remark)
+    if not litter:
         more = "" if args.all else "; --all also takes the last checkpoints of completed runs"
         notice(f"nothing to remove{more}")
         return 0
-    sizes = {path: cleaning.size_bytes(path) for _, path in litter}
+    sizes = {each.path: each.size_bytes() for each in litter}
     _show(litter, sizes)
     if not (args.yes or _is_confirmed(f"Remove these {_size_text(sum(sizes.values()))}?")):
         notice("nothing was removed; answer y, or add --yes")
         return 1
     # A run may have been resumed or submitted while the question stood.
-    litter = [each for each in cleaning.find(root, named, args.all) if each.path in sizes]
-    cleaning.remove(litter)
-    print(f"freed {_size_text(sum(sizes[path] for _, path in litter))}")
+    litter = [each for each in cleaning.find(root, named, args.all).litter if each.path in sizes]
+    removed = [each for each in litter if cleaning.remove(each)]
+    print(f"freed {_size_text(sum(sizes[each.path] for each in removed))}")
     return 0
 
 
 def _show(litter: Sequence[cleaning.Litter], sizes: dict[Path, int]) -> None:
     names: dict[str, list[str]] = {}
     totals: Counter[str] = Counter()
-    for owner, path in litter:
+    for owner, path, _ in litter:
         names.setdefault(owner, []).append(path.name)
         totals[owner] += sizes[path]
     rows = [("OF", "SIZE", "FOLDERS")]

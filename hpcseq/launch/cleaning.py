@@ -1,4 +1,4 @@
-"""What ended runs no longer need."""
+"""What ended runs no longer need. Nothing that hpcseq did not write is ever removed."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -7,19 +7,31 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcseq.config.errors import UsageError
-from hpcseq.launch import chains
-from hpcseq.launch.status import Observer, Status
+from hpcseq.config.notices import notice
+from hpcseq.launch import chains, snapshot
+from hpcseq.launch.status import Observer
 from hpcseq.runs import files
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
+from hpcseq.runs.snapshots import StoredSnapshot, move_strays
 
 
 class Litter(NamedTuple):
     owner: str
     path: Path
+    snapshot: StoredSnapshot | None = None
+
+    def size_bytes(self) -> int:
+        strays = self.snapshot.strays() if self.snapshot else []
+        return size_bytes(self.path) - sum(size_bytes(self.path / stray) for stray in strays)
 
 
-def find(root: Root, named: Sequence[Run] | None, everything: bool) -> list[Litter]:
+class Findings(NamedTuple):
+    litter: list[Litter]
+    remarks: list[str]  # on what stays though no run needs it
+
+
+def find(root: Root, named: Sequence[Run] | None, everything: bool) -> Findings:
     """Of the named runs, or else of the whole root. What a resume would need is never litter."""
     runs = root.runs()
     roots = {root, *(Root.holding(run) for run in named or ())}
@@ -39,30 +51,61 @@ def find(root: Root, named: Sequence[Run] | None, everything: bool) -> list[Litt
     ]
     for run in root.runs_set_aside() if named is None else ():
         found += [Litter(f"{run.id} (set aside)", path) for path in _checkpoints(run, everything)]
+    remarks = [remark for status in ended for remark in _on_kept_files(status.run)]
     if {status.run for status in statuses} >= set(runs):  # a damaged run might need any snapshot
-        unneeded = set(root.snapshot_dirs()) if named is None else _snapshots(root, ended)
-        unneeded -= _snapshots(root, unfinished)
-        found += [Litter("code snapshots", path) for path in sorted(unneeded) if path.exists()]
-    return found
+        projects = _snapshots(root, [status.run for status in ended])
+        unneeded = set(root.snapshot_dirs() if named is None else projects)
+        unneeded -= _snapshots(root, [status.run for status in unfinished]).keys()
+        with suppress(UsageError):
+            projects |= _snapshots(root, root.runs_set_aside())
+        for path in filter(Path.exists, sorted(unneeded)):
+            if stored := _open_snapshot(path, projects.get(path)):
+                found.append(Litter("code snapshots", path, stored))
+            else:
+                remarks.append(f"{path} stays: a program may have written some of its files")
+    return Findings(found, remarks)
 
 
-def remove(litter: Sequence[Litter]) -> None:
-    for _, path in litter:
-        try:
-            files.remove_folder(path)
-        except FileNotFoundError:
-            continue
-        except OSError as error:
-            raise UsageError(f"cannot remove {path} ({error.strerror}); check its owner") from None
+def remove(litter: Litter) -> bool:
+    """Return whether it is gone. A snapshot stays if its strays cannot be moved out."""
+    try:
+        if not (stored := litter.snapshot):
+            files.remove_folder(litter.path)
+            return True
+        if strays := stored.strays():
+            notice(f"a program wrote into its code snapshot: {move_strays(stored, strays)}")
+            if stored.strays():
+                return False
+        stored.remove()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        reason = f"cannot remove {litter.path} ({error.strerror})"
+        raise UsageError(f"{reason}; check its owner") from None
+    return True
 
 
-def size_bytes(folder: Path) -> int:
+def size_bytes(path: Path) -> int:
+    # os.walk follows no link out of a snapshot.
+    inside = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
     total = 0
-    for parent, _, names in os.walk(folder):  # which follows no link out of a snapshot
-        for name in names:
-            with suppress(OSError):
-                total += Path(parent, name).lstat().st_size
+    for file in [path] if path.is_symlink() or path.is_file() else inside:
+        with suppress(OSError):
+            total += file.lstat().st_size
     return total
+
+
+def _open_snapshot(folder: Path, project: str | None) -> StoredSnapshot | None:
+    if stored := StoredSnapshot.open(folder):
+        return stored
+    return snapshot.without_manifest(folder, project) if project else None
+
+
+def _on_kept_files(run: Run) -> Iterator[str]:
+    """A restart may have overwritten the originals, so only their owner can judge these."""
+    for folder in map(run.kept_dir, run.attempt_numbers()):
+        if size_bytes(folder):
+            yield f"{folder} stays: it holds the program's own checkpoints from before a restart"
 
 
 def _checkpoints(run: Run, everything: bool) -> Iterator[Path]:
@@ -82,7 +125,8 @@ def _checkpoints(run: Run, everything: bool) -> Iterator[Path]:
     yield from checkpoints.damaged()
 
 
-def _snapshots(root: Root, statuses: Sequence[Status]) -> set[Path]:
+def _snapshots(root: Root, runs: Sequence[Run]) -> dict[Path, str]:
+    """Return the runs' snapshots, each with its project."""
     # Every submission's: `resume` goes back to the one before if Slurm refuses it.
-    codes = (each.code for status in statuses for each in status.run.submissions())
-    return {root.snapshot_dir(code.snapshot) for code in codes if code}
+    codes = (each.code for run in runs for each in run.submissions())
+    return {root.snapshot_dir(code.snapshot): code.project for code in codes if code}

@@ -1,6 +1,5 @@
 """The user's source files as they are now, copied once for each distinct content."""
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -14,12 +13,15 @@ from pathlib import Path
 from hpcseq.config.errors import UsageError
 from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
-from hpcseq.launch.sources import read_sources
+from hpcseq.launch.sources import is_source, read_sources
 from hpcseq.runs import files
+from hpcseq.runs.checkpoints import sha256
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import Root
+from hpcseq.runs.snapshots import Manifest, StoredSnapshot
 
 _MAX_DIFF_BYTES = 1 << 20
+_MAX_ADDED_SOURCES = 1000  # files that look like source, and that a program wrote
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,12 @@ class Snapshot:
         return cls(project, read_sources(project, ignored), commit, diff)
 
     @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.of(self.project, self.sources)
+
+    @cached_property
     def code(self) -> Code:
-        sums = [
-            (str(path), hashlib.sha256(text).hexdigest()) for path, text in self.sources.items()
-        ]
-        name = hashlib.sha256(ascii([str(self.project), sorted(sums)]).encode()).hexdigest()[:16]
-        return Code(str(self.project), name, self.commit)
+        return Code(str(self.project), self.manifest.name, self.commit)
 
     def store(self, root: Root) -> None:
         folder = root.snapshot_dir(self.code.snapshot)
@@ -59,12 +61,25 @@ class Snapshot:
                     (draft / path).write_bytes(text)
                     with suppress(FileNotFoundError):
                         shutil.copymode(self.project / path, draft / path)
-        # Everything else is linked, so that data beside the code is found from `__file__` too.
-        for parent in {Path(), *(parent for path in self.sources for parent in path.parents)}:
-            for entry in (self.project / parent).iterdir():
-                if entry.name not in ("__pycache__", ".git"):
-                    with suppress(FileExistsError):
-                        (folder / parent / entry.name).symlink_to(entry)
+        stored = StoredSnapshot(folder, self.manifest)
+        stored.save_manifest()
+        stored.link_the_rest()
+
+
+def without_manifest(folder: Path, project: str) -> StoredSnapshot | None:
+    """Open a snapshot of version 0.1. None if hpcseq's own files cannot be told from others.
+
+    Its name is a hash of its own files, and those are the oldest source files in it.
+    """
+    found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    sources = [file for file in found if not file.is_symlink() and is_source(file)]
+    sources.sort(key=lambda file: file.stat().st_mtime_ns)
+    sums = {str(file.relative_to(folder)): sha256(file) for file in sources}
+    for _ in range(min(len(sums), _MAX_ADDED_SOURCES) + 1):
+        if (manifest := Manifest(project, sums)).name == folder.name:
+            return StoredSnapshot(folder, manifest)
+        sums = dict(list(sums.items())[:-1])
+    return None
 
 
 class Snapshots:

@@ -48,7 +48,7 @@ def _source_files(project: Path, ignored: set[Path]) -> Iterator[Path]:
             name for name in subfolders if _may_hold_source(Path(folder, name), ignored)
         ]
         for file in (Path(folder, name) for name in names):
-            if file not in ignored and _is_source(file):
+            if file not in ignored and is_source(file):
                 yield file
 
 
@@ -60,7 +60,7 @@ def _may_hold_source(folder: Path, ignored: set[Path]) -> bool:
     return not (Root.is_at(folder) or any((folder / mark).exists() for mark in _ENVIRONMENT_MARKS))
 
 
-def _is_source(file: Path) -> bool:
+def is_source(file: Path) -> bool:
     if file.suffix:
         return file.suffix in _SOURCE_SUFFIXES and file.is_file()
     with suppress(OSError):

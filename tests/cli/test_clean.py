@@ -1,4 +1,7 @@
+import shutil
 from pathlib import Path
+
+import pytest
 
 from hpcseq.runs.run import Run
 from tests.harness import program
@@ -39,3 +42,46 @@ def test_it_asks_first_and_keeps_what_a_resume_or_a_live_run_needs(user):
     user("clean", "--all", "--yes")
     assert (done.steps(), failed.steps(), live.steps()) == ([], [1, 3], [1, 2, 3, 4])
     user("cancel", "live")
+
+
+def snapshot_of_a_completed_run(user, has_manifest=True):
+    user.write("pkg/train.py", "")
+    user.write("settings.yaml", "lr: 1")
+    user.write("data.txt", "not source")
+    user.run("--", "true")
+    if not has_manifest:  # as version 0.1 left it
+        shutil.rmtree(user.root / ".code-manifests")
+    [folder] = user.root.glob(".code/*")
+    return folder
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_what_a_program_wrote_into_a_snapshot_is_moved_to_the_project(user, has_manifest):
+    folder = snapshot_of_a_completed_run(user, has_manifest)
+    written = ["results/model.pt", "pkg/used.yaml", ".hidden"]
+    for name in [*written, "pkg/__pycache__/train.pyc"]:
+        user.write(folder / name, name)
+    (folder / "latest").symlink_to("results/model.pt")
+    assert f"and 1 more to {user.home}" in user("clean", "--yes").stderr
+    assert [(user.home / name).read_text() for name in written] == written
+    assert (user.home / "latest").read_text() == "results/model.pt"
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+@pytest.mark.parametrize("name", ["settings.yaml", "data.txt"])
+def test_a_snapshot_stays_if_a_program_replaced_a_file_in_it(user, name, has_manifest):
+    folder = snapshot_of_a_completed_run(user, has_manifest)
+    original = (user.home / name).read_text()
+    user.write(folder / "draft", "the result").replace(folder / name)
+    assert str(folder) in user("clean", "--all", "--yes").stderr
+    assert (folder / name).read_text() == "the result"
+    assert (user.home / name).read_text() == original
+    assert (folder / "pkg/train.py").exists()
+
+
+def test_a_programs_own_checkpoints_from_before_a_restart_stay_and_are_named(user):
+    kept = Run(Path(user.run("--", "true")["dir"])).kept_dir(1)
+    copy = user.write(kept / "cwd/ckpt.pt", "the only one left")
+    assert f"{kept} stays" in user("clean", "--all", "--yes").stderr
+    assert copy.exists()

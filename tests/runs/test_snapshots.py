@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+
+from hpcseq.launch.snapshot import Snapshot
+from hpcseq.runs.root import Root
+from hpcseq.runs.snapshots import StoredSnapshot
+
+
+def store(project, root):
+    snapshot, root = Snapshot.of(project), Root((project / root).resolve())
+    snapshot.store(root)
+    return StoredSnapshot.open(root.snapshot_dir(snapshot.code.snapshot))
+
+
+@pytest.mark.parametrize("root", ["runs", "out/a/runs", "pkg/runs", "scratch/runs", "scratch", "."])
+def test_a_root_can_be_copied_by_a_program_that_follows_links(user, root):
+    project = user.write("project/pkg/train.py", "").parents[1]
+    (project / "scratch").symlink_to(user.write("elsewhere/notes.txt", "").parent)
+    user.write("project/out/a/data.txt", "data")
+    store(project, "another_root")
+    stored = store(project, root)
+    store(project, "another_root")
+    shutil.copytree(project / root, user.home / "copy")
+    assert (stored.dir / "out/a/data.txt").read_text() == "data"
+    assert stored.strays() == []
+
+
+def test_links_that_loop_or_dangle_are_removed_when_the_code_is_submitted_again(user):
+    results = user.write("results/old.txt", "").parent
+    stored = store(user.home, "runs")
+    (stored.dir / "runs").symlink_to(user.root)  # as version 0.1 did
+    shutil.rmtree(results)
+    store(user.home, "runs")
+    assert not (stored.dir / "runs").exists()
+    (stored.dir / "results").mkdir()
