@@ -1,6 +1,9 @@
 """Checkpoints as folders that appear whole or not at all, and can tell when they are damaged."""
 
 import hashlib
+import itertools
+import os
+import secrets
 import shutil
 import sys
 from contextlib import suppress
@@ -16,6 +19,7 @@ FORMAT = 1
 OBJECTS_FILE = "objects.pt"  # the state of the model, the optimiser and the like
 LOOP_FILE = "loop.pt"  # each rank's random state and place in the data, and the best score
 SHARDS_DIR = "shards"  # the DTensors among the objects
+RANKS_DIR = "ranks"  # the objects that differ from rank 0's
 _BEST = "best.txt"  # the step with the lowest score so far
 _FORMAT_AGAIN = "format.txt"  # tells a newer format from a flipped bit in the manifest
 _MANIFEST = "manifest.json"
@@ -34,7 +38,12 @@ class Checkpoints:
         return self.dir / f"{step:08d}"
 
     def steps(self) -> list[int]:
-        return files.numbered(self.dir)
+        """In order. A program's own `checkpoints/1000`, as Orbax writes it, is not one."""
+        files.refresh(self.dir)
+        with suppress(FileNotFoundError):
+            names = [entry.name for entry in self.dir.iterdir() if entry.name.isdecimal()]
+            return sorted(int(name) for name in names if name == self.path(int(name)).name)
+        return []
 
     def has(self, step: int) -> bool:
         return files.exists(self.path(step))
@@ -46,7 +55,8 @@ class Checkpoints:
         """The folder to fill before a `commit`."""
         return staging / self.path(step).name
 
-    def commit(self, step: int, staging: Path, best: int = 0) -> None:
+    def commit(self, step: int, staging: Path, best: int = 0, replaces: bool = False) -> None:
+        """Publish the draft atomically. With `replaces`, in place of the step's checkpoint."""
         draft = self.draft(step, staging)
         (draft / _FORMAT_AGAIN).write_text(str(FORMAT))
         if best:
@@ -58,10 +68,34 @@ class Checkpoints:
         files.write(draft / _MANIFEST, files.as_json(Manifest(FORMAT, step, sums)))
         files.refresh(self.dir)
         self.dir.mkdir(exist_ok=True)
-        files.publish(draft, self.path(step))
+        if replaces:
+            # No rename replaces a folder. In this order, a kill leaves one of the two in reach.
+            files.publish(draft, self._successor(step))
+            self._finish_replacing(step, staging)
+        else:
+            files.publish(draft, self.path(step))
+
+    def _successor(self, step: int) -> Path:
+        return self.path(step).with_suffix(".new")
+
+    def _finish_replacing(self, step: int, staging: Path) -> None:
+        old = self._take_away(step, staging) if self.has(step) else None
+        files.publish(self._successor(step), self.path(step))
+        if old:
+            shutil.rmtree(old, ignore_errors=True)
+
+    def _take_away(self, step: int, staging: Path) -> Path:
+        """Move a checkpoint into staging, so that a kill cannot leave half of it in sight."""
+        if target := spare_added_files(self.path(step)):
+            print(f"hpcseq: files added to {self.path(step)} are now in {target}", file=sys.stderr)
+        return files.move(self.path(step), staging / f"old-{step}-{secrets.token_hex(4)}")
 
     def newest_sound(self, staging: Path) -> int | None:
         """The step to resume from. Damaged checkpoints on the way to it are set aside."""
+        files.refresh(self.dir)
+        for successor in sorted(self.dir.glob("*.new")):
+            if successor.stem.isdecimal() and is_ours(successor):
+                self._finish_replacing(int(successor.stem), staging)
         for step in reversed(self.steps()):
             damage = self.damage(step)
             if damage is None:
@@ -69,6 +103,7 @@ class Checkpoints:
             aside = self.path(step).with_suffix(".damaged")
             print(f"hpcseq: warning: passing over {aside}: {damage}", file=sys.stderr, flush=True)
             taken = files.move(self.path(step), staging / aside.name)
+            spare_added_files(aside)
             shutil.rmtree(aside, ignore_errors=True)
             files.move(taken, aside)
         return None
@@ -82,10 +117,8 @@ class Checkpoints:
 
     def prune(self, keep: int, best: int, staging: Path) -> None:
         for step in self.steps()[:-keep]:
-            if step != best:
-                # Renamed first, so that a kill cannot leave half a checkpoint in sight.
-                taken = files.move(self.path(step), staging / f"old-{step}")
-                shutil.rmtree(taken, ignore_errors=True)
+            if step != best and is_ours(self.path(step)):
+                shutil.rmtree(self._take_away(step, staging), ignore_errors=True)
 
     def refuse_newer(self) -> None:
         for step in self.steps():
@@ -113,6 +146,33 @@ class Checkpoints:
             if manifest.step == step:
                 return None
         return "a file is missing, or its manifest is damaged"
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether hpcseq wrote the folder. A program may number its own checkpoints alike."""
+    return (folder / _FORMAT_AGAIN).exists() or (folder / _MANIFEST).exists()
+
+
+def spare_added_files(folder: Path) -> Path | None:
+    """Move the files that others added to a checkpoint into a folder beside it, and return that."""
+    own = {_MANIFEST, _FORMAT_AGAIN, _BEST, OBJECTS_FILE, LOOP_FILE, SHARDS_DIR, RANKS_DIR}
+    with suppress(OSError, msgspec.DecodeError, ValueError):
+        listed = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Manifest).sha256
+        own = {_MANIFEST, *listed}
+    found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    added = [
+        path
+        for path in (each.relative_to(folder) for each in found)
+        if own.isdisjoint([str(path), path.parts[0]]) and not path.name.startswith(".nfs")
+    ]
+    if not added:
+        return None
+    names = (folder.with_name(f"{folder.name}.added{n or ''}") for n in itertools.count())
+    target = next(name for name in names if not os.path.lexists(name))
+    for path in added:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).rename(target / path)
+    return target
 
 
 def sha256(path: Path) -> str:
