@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpcseq.runs.metrics import MetricsReader, Row
+from hpcseq.runs.metrics import CHUNK_BYTES, MetricsReader, Row
 
 Point = tuple[int, float]  # a step and a value
 
-_CHUNK_BYTES = 1 << 21
 _KEPT_POINTS = 2000
 _LARGEST = 1e300  # differences of larger values overflow
 
@@ -31,7 +30,7 @@ class Curves:
     def read_on(self) -> bool:
         """Take in one more chunk. False if there was none."""
         before, offset = self._reader.latest, self._reader.latest.offset
-        rows = self._reader.new_rows(_CHUNK_BYTES)
+        rows = self._reader.new_rows(CHUNK_BYTES)
         if self._reader.latest is not before:
             self.by_name, offset = {}, 0
         for row in rows:

@@ -13,6 +13,8 @@ import msgspec
 from hpcseq.runs import files
 
 Row = dict[str, Any]
+CHUNK_BYTES = 1 << 20  # parsed at a time; rows take several times the room of their text
+_decode = msgspec.json.Decoder(Row).decode
 
 
 def read(path: Path) -> list[Row]:
@@ -21,7 +23,7 @@ def read(path: Path) -> list[Row]:
 
 def stream(path: Path) -> Iterator[Row]:
     with files.open_to_read(path) as lines:
-        yield from _parse(lines)
+        yield from (row for _, row in _parse(lines))
 
 
 class Latest(msgspec.Struct):
@@ -39,7 +41,7 @@ def latest(path: Path) -> Latest:
     reader = MetricsReader(path)
     with suppress(OSError, msgspec.DecodeError):
         reader.latest = msgspec.json.decode(_bookmark_of(path).read_bytes(), type=Latest)
-    reader.new_rows()
+    reader.catch_up()
     return reader.latest
 
 
@@ -59,17 +61,26 @@ class MetricsReader:
         self.latest = Latest()
         self._path = path
 
+    def catch_up(self) -> bool:
+        """Bring `latest` up to date, in bounded memory. Return whether the file had changed."""
+        has_changed = False
+        while lines := self._new_lines(CHUNK_BYTES):
+            self._take_in(lines)
+            has_changed = True
+        return has_changed
+
     def new_rows(self, about_bytes: int = -1) -> list[Row]:
-        lines = self._new_lines(about_bytes)
-        seen, rows = self.latest, list(_parse(lines))
+        return self._take_in(self._new_lines(about_bytes))
+
+    def _take_in(self, lines: list[bytes]) -> list[Row]:
+        seen, rows = self.latest, [row for _, row in _parse(lines)]
         seen.offset += sum(map(len, lines))
         seen.last_line = lines[-1] if lines else seen.last_line
         for row in rows:
             seen.values |= row
-        seen.step, seen.time = (
-            seen.values.pop("step", seen.step),
-            seen.values.pop("time", seen.time),
-        )
+        seen.step = seen.values.pop("step", seen.step)
+        if isinstance(logged := seen.values.pop("time", None), int | float):  # or a program's own
+            seen.time = logged
         return rows
 
     def _new_lines(self, about_bytes: int) -> list[bytes]:
@@ -89,14 +100,12 @@ class MetricsWriter:
     """Appends to a file of its own making, so a lingering earlier writer reaches nothing."""
 
     def __init__(self, path: Path, staging: Path, from_step: int) -> None:
-        kept = [row for row in read(path) if row["step"] <= from_step]
         draft = staging / path.name
-        draft.write_bytes(b"".join(map(_line, kept)))
+        last_line, self._last = _copy_up_to(from_step, path, draft)
         self._path, self._file = path, draft.open("r+b", buffering=0)
         files.publish(draft, path)
         self._end = self._file.seek(0, os.SEEK_END)
-        self._last: Row = kept[-1] if kept else {}
-        self._last_start = self._end - len(_line(self._last))
+        self._last_start = self._end - len(last_line)
 
     @property
     def last_step(self) -> int:
@@ -116,15 +125,26 @@ class MetricsWriter:
         bookmark(self._path)
 
 
+def _copy_up_to(step: int, path: Path, copy: Path) -> tuple[bytes, Row]:
+    """Copy the whole lines up to a step, and return the last of them."""
+    last: tuple[bytes, Row] = b"", {}
+    with copy.open("wb") as target, suppress(FileNotFoundError), files.open_to_read(path) as lines:
+        for line, row in _parse(lines):
+            if row["step"] <= step and line.endswith(b"\n"):
+                target.write(line)
+                last = line, row
+    return last
+
+
 def _line(row: Row) -> bytes:
     return msgspec.json.encode(row) + b"\n"  # NaN becomes null, which every parser reads
 
 
-def _parse(lines: Iterable[bytes]) -> Iterator[Row]:
+def _parse(lines: Iterable[bytes]) -> Iterator[tuple[bytes, Row]]:
     for line in lines:
         try:
-            row = msgspec.json.decode(line, type=Row)
+            row = _decode(line)
         except (msgspec.DecodeError, UnicodeDecodeError):  # torn by a node's death
             continue
         if isinstance(row.get("step"), int):
-            yield row
+            yield line, row

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,6 +59,21 @@ def test_the_latest_values_are_read_from_the_bookmark_on_unless_it_is_out_of_dat
     assert metrics.latest(path).values == {"early": 1.0, "loss": 3.0}
     writer(path, from_step=1)
     assert metrics.latest(path).values == {"early": 9.0}
+
+
+def test_memory_does_not_grow_with_the_file(path, monkeypatch):
+    monkeypatch.setattr(metrics, "CHUNK_BYTES", 4096)
+    path.write_text("".join(f'{{"step": {step}, "loss": {step}.5}}\n' for step in range(1, 30_001)))
+    tracemalloc.start()
+    try:
+        assert metrics.latest(path).values == {"loss": 30_000.5}
+        writer(path, from_step=29_000).write(29_000, {"bleu": 1.0})
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < path.stat().st_size / 4
+    assert metrics.latest(path).values == {"loss": 29_000.5, "bleu": 1.0}
+    assert len(curve(path)) == 29_000
 
 
 @given(st.lists(st.text(), min_size=1, max_size=5), st.binary(), st.data())
