@@ -11,7 +11,7 @@ from hpcseq.cli.progress import Progress
 from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
 from hpcseq.launch import control, submit
-from hpcseq.launch.status import Observer
+from hpcseq.launch.status import Observer, Status
 from hpcseq.runs.run import Run
 
 _MAX_EXPLAINED = 3
@@ -52,10 +52,21 @@ def follow(runs: Sequence[Run], progress: Progress, as_json: bool) -> int:
     """Show the runs until they end, and return the exit code that they earn."""
     with progress:
         statuses = control.wait(runs, progress.show, longest_pause_s=_PAUSE_S)
+    has_completed = all(status.state == "completed" for status in statuses)
+    statuses = without_deleted(statuses)
     failed = [status for status in statuses if status.state == "failed"]
     for status in failed[:_MAX_EXPLAINED]:
         print(f"\n{explain.explanation(status)}\n", file=sys.stderr, flush=True)
     if len(failed) > _MAX_EXPLAINED:
         notice(f"{len(failed) - _MAX_EXPLAINED} more failed; see `hpcseq why RUN`")
     table.show_briefly(statuses, as_json)
-    return 0 if all(status.state == "completed" for status in statuses) else 1
+    return 0 if has_completed else 1
+
+
+def without_deleted(statuses: Sequence[Status]) -> list[Status]:
+    """Return the statuses whose runs still have their records, and tell of the others."""
+    left = [status for status in statuses if status.submission and status.run.exists]
+    if deleted := {status.run.id for status in statuses} - {status.run.id for status in left}:
+        others = f" and of {len(deleted) - 1:,} more" if len(deleted) > 1 else ""
+        notice(f"the records of {min(deleted)}{others} were deleted, which ends a run")
+    return left

@@ -15,6 +15,7 @@ from hpcseq.scheduler import machine, slurm
 
 _POLL_S = 0.1
 _QUEUE_EXIT_S = 3
+_DELETION_S = 2  # for an `rm -r` that has begun to reach run.json
 
 
 def cancel(runs: Sequence[Run]) -> list[Status]:
@@ -27,21 +28,58 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
             raise UsageError(
                 f"{status.run.id} runs on the cluster {status.other_cluster}; cancel it from there"
             )
-    for status in live:
-        assert status.submission
-        status.run.request_cancel(status.submission.number)
-        attempt = status.run.last_attempt()
-        if status.submission.local and attempt and attempt.ranks:
-            keeper = attempt.ranks[0]
-            if machine.is_alive(keeper.host, keeper.keeper_pid, attempt.started):
-                with suppress(ProcessLookupError):
-                    os.kill(keeper.keeper_pid, signal.SIGTERM)
-    # A job may have made way for a successor before it could see the mark.
-    moved = [s.run for s in live if s.job_id and s.run.submission() != s.submission]
     # Another cluster's job sees the mark when it starts. Its id would name a different job here.
-    here = [s for s in (*live, *Observer().look(moved)) if not s.other_cluster]
-    slurm.cancel([status.job_id for status in here if status.job_id])
+    on_slurm = [status for status in live if _is_on_this_slurm(status)]
+    for status in live:
+        if not _is_on_this_slurm(status):
+            _cancel_by_mark(status)
+    _cancel_jobs(on_slurm)
     return live
+
+
+def _is_on_this_slurm(status: Status) -> bool:
+    return bool(status.job_id) and not status.other_cluster
+
+
+def _cancel_by_mark(status: Status) -> None:
+    """Leave the mark, and signal a local keeper, which does not look for it while ranks run."""
+    assert status.submission
+    try:
+        status.run.request_cancel(status.submission.number)
+    except OSError as error:
+        if not (status.queue and _interrupt_keeper(status.run)):
+            raise UsageError(
+                f"cannot cancel {status.run.id}, since its folder cannot be written "
+                f"({error.strerror}); try again once it can"
+            ) from None
+    else:
+        if status.submission.local:
+            _interrupt_keeper(status.run)
+
+
+def _interrupt_keeper(run: Run) -> bool:
+    """Return whether there was a keeper to signal. To a keeper, SIGINT means cancel."""
+    if (attempt := run.last_attempt()) and attempt.ranks:
+        keeper = attempt.ranks[0]
+        if machine.is_alive(keeper.host, keeper.keeper_pid, attempt.started):
+            with suppress(ProcessLookupError):
+                os.kill(keeper.keeper_pid, signal.SIGINT)
+                return True
+    return False
+
+
+def _cancel_jobs(statuses: Sequence[Status]) -> None:
+    """Call `scancel` before leaving marks, so that a cancel that fails has no later effect."""
+    slurm.cancel([status.job_id for status in statuses if status.job_id])
+    for status in statuses:
+        assert status.submission
+        with suppress(OSError):  # the job is cancelled all the same
+            status.run.request_cancel(status.submission.number)
+    # A job may have made way for a successor before it could see the mark.
+    moved = [status.run for status in statuses if status.run.submission() != status.submission]
+    successors = [s for s in Observer().look(moved) if _is_on_this_slurm(s) and s.is_stopping()]
+    with suppress(slurm.SlurmError):  # a successor also sees the mark when it starts
+        slurm.cancel([status.job_id for status in successors if status.job_id])
 
 
 def wait(
@@ -50,15 +88,26 @@ def wait(
     timeout_s: float | None = None,
     longest_pause_s: float = _POLL_S,
 ) -> list[Status]:
-    """Wait until no run is live, showing those that were at the look before."""
+    """Wait until no run is live, showing those that were at the look before.
+
+    A run whose folder is deleted meanwhile counts as failed, and its status has no submission.
+    """
     observer = Observer()
     latest: dict[Run, Status] = {}
     live, pause_s = list(runs), _POLL_S
     deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
     while live:
         began = time.monotonic()
-        statuses = observer.look(live)
-        show(statuses)
+        try:
+            statuses = observer.look(live)
+            show([status for status in statuses if status.submission])
+        except (UsageError, OSError):
+            time.sleep(_DELETION_S)
+            if not (deleted := {run for run in live if not run.exists}):
+                raise
+            latest |= {run: Status.unrecorded(run) for run in deleted}
+            live = [run for run in live if run not in deleted]
+            continue
         latest |= {status.run: status for status in statuses}
         live = [status.run for status in statuses if status.is_live]
         if live and time.monotonic() >= deadline:

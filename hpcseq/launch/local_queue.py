@@ -69,7 +69,7 @@ class LocalJob:
 
     def _keeper(self) -> list[str]:
         shares = (self._size.gpus_per_node, self._size.cpus_per_proc)
-        post = (self.run.dir, self.submission, self._allocation.name, *shares)
+        post = (self.run.dir, self.submission, self._allocation.name, *shares, self._batch.name)
         keeper = [sys.executable, "-m", "hpcseq.supervise", *map(str, post)]
         if lines := job_script.setup(_plan(self.run)[0].setup):
             there, back = (["cd", str(path)] for path in (self.run.identity.cwd, self._batch.dir))
@@ -151,12 +151,21 @@ def _is_wanted(run: Run, submission: int) -> bool:
 def _await_parents(members: Sequence[tuple[Run, int]]) -> None:
     """The runs of one batch all wait for the same."""
     observer = Observer(passes_over_damage=True)
-    for run, _ in members:
+    for run, number in members:
         with _sparing_the_others():
+            if not _is_current(run, number):
+                continue
             if not ((submission := run.submission()) and submission.after):
                 return
-            while any(each.waiting_for.startswith("after") for each in observer.look([run])):
+            while _is_current(run, number) and any(
+                each.waiting_for.startswith("after") for each in observer.look([run])
+            ):
                 time.sleep(_LONGEST_POLL_S)
+
+
+def _is_current(run: Run, number: int) -> bool:
+    latest = None if run.is_lost() else run.submission()
+    return latest is not None and latest.number == number
 
 
 def _is_alive(process: psutil.Process) -> bool:

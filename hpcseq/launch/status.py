@@ -40,9 +40,26 @@ class Status:
     waiting_for: str = ""
     vanished: Failure | None = None  # the job's end, where no attempt recorded it
 
+    @classmethod
+    def unrecorded(cls, run: Run) -> "Status":
+        """The status of a run whose folder was deleted, wholly or in part."""
+        reason = "it has no record of a submission" if run.exists else "its folder was deleted"
+        return cls(run, "failed", None, None, NOBODY, vanished=Failure("exit", reason))
+
     @property
     def is_live(self) -> bool:
         return self.state in ("queued", "running")
+
+    def is_stopping(self) -> bool:
+        """Whether the run is live, but was told to cancel, or Slurm is ending its job."""
+        if not (self.is_live and self.submission):
+            return False
+        failure = self.own_attempt.failure if self.own_attempt else None
+        return (
+            (self.job is not None and self.job.state == "COMPLETING")
+            or (failure is not None and failure.cause == "cancelled")
+            or self.run.cancel_requested(self.submission.number)
+        )
 
     @property
     def job_id(self) -> str | None:
@@ -119,8 +136,7 @@ class Observer:
     def _read(self, run: Run) -> Status:
         """As far as the folder tells: a run with no recorded end counts as queued."""
         if not (submission := run.submission()):
-            failure = Failure("exit", "it has no record of a submission")
-            return Status(run, "failed", None, None, NOBODY, vanished=failure)
+            return Status.unrecorded(run)
         status = Status(run, "queued", submission, run.last_attempt())
         return self._with_handover(_as_decided(status) or status)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from hpcseq.config.errors import UsageError
 from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
-from hpcseq.launch import batches, chains
+from hpcseq.launch import batches, chains, orphans
 from hpcseq.launch.batches import Order
 from hpcseq.launch.snapshot import Snapshots
 from hpcseq.launch.status import Observer, Status
@@ -19,6 +19,7 @@ from hpcseq.runs.run import Run
 from hpcseq.scheduler import machine, sbatch, slurm
 
 _RIVAL_POLL_S = 0.5
+_STOPPING_S, _STOPPING_POLL_S = 120, 1
 _MAX_NAMED = 3
 
 
@@ -56,12 +57,15 @@ def submit(
 ) -> None:
     """Start the checked requests that are new or stopped, and say where the others stand."""
     snapshots = snapshots or Snapshots()
-    known = _look(requests)
+    if new := [request for request in requests if not Run.of(request).exists]:
+        orphans.end(new)
+    known = _look_once_stopped(requests)
     if fresh:
         # These may refuse, and then nothing should have moved.
         chains.check(requests, fresh=True)
         snapshots.read_all(requests)
         _set_aside(list(known.values()))
+        orphans.end([request for request in requests if Run.of(request) in known])
         known = {}
     remarks: dict[str, list[str]] = {}
     orders = []
@@ -78,6 +82,24 @@ def submit(
         known = _look([order.request for order in orders])
         again = (_order_again(order, known.get(Run.of(order.request))) for order in orders)
         orders = [order for order in again if order]
+
+
+def _look_once_stopped(requests: Sequence[Request]) -> dict[Run, Status]:
+    """Wait for runs that are stopping. Just after `scancel`, a run still counts as running."""
+    known = _look(requests)
+    deadline = time.monotonic() + _STOPPING_S
+    if stopping := [run for run in known if known[run].is_stopping()]:
+        others = f" and {len(stopping) - 1:,} more" if len(stopping) > 1 else ""
+        notice(f"waiting for {stopping[0].id}{others} to stop")
+    while stopping:
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"{stopping[0].id} has not stopped yet; try again after `hpcseq cancel` returns"
+            )
+        time.sleep(_STOPPING_POLL_S)
+        known = _look(requests)
+        stopping = [run for run in stopping if run in known and known[run].is_stopping()]
+    return known
 
 
 def _look(requests: Sequence[Request]) -> dict[Run, Status]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from hpcseq.config.errors import UsageError
 from hpcseq.runs import files
 from hpcseq.runs.records import Handover, Process
-from hpcseq.runs.run import Run
+from hpcseq.runs.run import Claim, Run
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,18 @@ class Batch:
 
     def save(self, members: Sequence[tuple[Run, int]]) -> None:
         """Record each run and the number of its submission, in the array's order."""
-        files.write(self.dir / "runs.json", files.as_json([(r.id, n) for r, n in members]))
+        files.write(self._members_file, files.as_json([(r.id, n) for r, n in members]))
 
-    def members(self) -> list[tuple[Run, int]]:
-        listed = files.read(self.dir / "runs.json", list[tuple[str, int]])
-        return [(Run(self.root_dir / run_id), number) for run_id, number in listed]
+    @property
+    def exists(self) -> bool:
+        return files.exists(self._members_file)
+
+    def members(self, job_id: str | None = None) -> list[tuple[Run, int]]:
+        """Return each run, as held by this batch's job or queue, and its submission's number."""
+        return [
+            (Run(self.root_dir / run_id, Claim(number, self.name, job_id)), number)
+            for run_id, number in files.read(self._members_file, list[tuple[str, int]])
+        ]
 
     def hand_over(self, to: Handover) -> Handover:
         """Say who runs the batch, and return the answer that holds: the first that anyone gave."""
@@ -75,6 +82,10 @@ class Batch:
     def job_log(self, job_id: str) -> Path:
         """What the batch script and keeper 0 print; the name is submitit's."""
         return self.dir / f"{job_id}_0_log.out"
+
+    @property
+    def _members_file(self) -> Path:
+        return self.dir / "runs.json"
 
     @property
     def _submitter_file(self) -> Path:

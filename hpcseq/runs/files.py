@@ -72,6 +72,14 @@ def size(path: Path) -> int:
     return 0
 
 
+def device(path: Path) -> int:
+    """Return the file system that holds the path, or else its nearest folder that exists."""
+    try:
+        return path.stat().st_dev
+    except FileNotFoundError:
+        return device(path.parent)
+
+
 def move(source: Path, target: Path) -> Path:
     """Rename, and fail if another host has moved a folder of either path away.
 
@@ -185,9 +193,20 @@ def revoke_folder(path: Path) -> None:
 
 def read(path: Path, kind: type[Record]) -> Record:
     try:
-        return msgspec.json.decode(read_bytes(path), type=kind)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise UsageError(f"cannot read {path} ({error}); restore it or move the run away") from None
+        return decode(read_bytes(path), path, kind)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def decode(content: bytes, path: Path, kind: type[Record]) -> Record:
+    try:
+        return msgspec.json.decode(content, type=kind)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: Exception) -> UsageError:
+    return UsageError(f"cannot read {path} ({error}); restore it or move the run away")
 
 
 def numbered(folder: Path) -> list[int]:

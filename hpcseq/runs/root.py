@@ -66,6 +66,16 @@ class Root:
     def batch(self, name: str) -> Batch:
         return Batch(self.dir / ".jobs" / name)
 
+    def batch_of(self, script: Path) -> Batch | None:
+        """Return the batch that an sbatch script belongs to, if it is one of this root's."""
+        batch = self.batch(script.parent.name)
+        return batch if batch.dir == script.parent else None
+
+    @property
+    def slurm_marker(self) -> Path:
+        """Exists once the root has had a Slurm job. Until then, local runs never ask Slurm."""
+        return self.dir / ".jobs" / ".slurm"
+
     def new_batch(self) -> Batch:
         return self.batch(_unique_name())
 

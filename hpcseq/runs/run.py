@@ -6,9 +6,10 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from hpcseq.config import frozen
 from hpcseq.config.errors import UsageError
@@ -35,12 +36,28 @@ _RESERVE_BYTES = 1 << 18
 
 
 class Superseded(Exception):
-    """A later attempt has taken the run over."""
+    """The run is no longer this job's: a later attempt has taken it over, or it is gone."""
+
+
+class Claim(NamedTuple):
+    """The submission that a job or a local queue was started for.
+
+    After `--fresh` or a deletion, a new run has the same id and numbers, but never the same batch.
+    """
+
+    submission: int
+    batch: str
+    job_id: str | None = None
+
+    def matches(self, recorded: Submission) -> bool:
+        # A job that submits a successor moves the submission to that one's batch.
+        return self.batch == recorded.batch or self.job_id in recorded.earlier_jobs
 
 
 @dataclass(frozen=True)
 class Run:
     dir: Path
+    held_by: Claim | None = field(default=None, compare=False)  # set in the run's own job
 
     @classmethod
     def of(cls, request: Request) -> "Run":
@@ -110,7 +127,23 @@ class Run:
         """The latest first."""
         self.check_format()
         for number in reversed(files.numbered(self.dir / "submissions")):
-            yield files.read(self._submission_dir(number) / "submission.json", Submission)
+            yield files.read(self._submission_file(number), Submission)
+
+    def is_lost(self) -> bool:
+        """Whether the run that this job was started for has been deleted, moved or replaced."""
+        if not self.held_by:
+            return False
+        files.refresh(self.dir)  # NFS would follow the old folder to its new name
+        file = self._submission_file(self.held_by.submission)
+        try:
+            return not self.held_by.matches(files.decode(files.read_bytes(file), file, Submission))
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+
+    def check_claim(self) -> None:
+        """Raise Superseded if the run is lost. A job calls this before it changes a record."""
+        if self.is_lost():
+            raise Superseded(f"the run that this job was started for is gone from {self.dir}")
 
     def claim(
         self, request: Request, submission: Submission, provenance: Mapping[str, Path]
@@ -133,8 +166,8 @@ class Run:
         return files.create_folder(self.dir, contents | {self.config_file.name: config})
 
     def save_submission(self, submission: Submission) -> None:
-        file = self._submission_dir(submission.number) / "submission.json"
-        files.write(file, files.as_json(submission))
+        self.check_claim()
+        files.write(self._submission_file(submission.number), files.as_json(submission))
 
     def withdraw(self, submission: Submission) -> None:
         """Undo a claim that led to no job."""
@@ -155,6 +188,9 @@ class Run:
 
     def rendezvous_file(self, submission: int, allocation: str) -> Path:
         return self._submission_dir(submission) / f"rendezvous-{allocation}.json"
+
+    def _submission_file(self, number: int) -> Path:
+        return self._submission_dir(number) / "submission.json"
 
     def _submission_dir(self, number: int) -> Path:
         return self.dir / "submissions" / str(number)
@@ -188,6 +224,7 @@ class Run:
 
     def begin_attempt(self, number: int, submission: int, allocation: str) -> Attempt:
         """Open an attempt, and shut out whatever lingers of the one before."""
+        self.check_claim()
         if number > 1:  # each has fenced the one before
             self.fence(number - 1)
         attempt = Attempt(number, submission, allocation, time.time(), self.checkpoints.last_step())
@@ -202,6 +239,7 @@ class Run:
 
     def save_attempt(self, attempt: Attempt) -> None:
         """Rewrite the record, for the attempt's own job. Raises Superseded once it is fenced."""
+        self.check_claim()
         drafts = self._drafts_dir(attempt.number)
         try:
             drafts.mkdir(exist_ok=True)
@@ -213,6 +251,7 @@ class Run:
 
     def save_fenced_attempt(self, attempt: Attempt) -> None:
         """Rewrite the record, for the job that has fenced the attempt."""
+        self.check_claim()
         files.write(self._record_file(attempt.number), files.as_json(attempt))
 
     def fence(self, attempt: int) -> None:
@@ -269,6 +308,7 @@ class Run:
         return self.dir / ".staging"
 
     def revoke_staging(self, attempt: int) -> None:
+        self.check_claim()
         files.revoke_folder(self.staging_dir(attempt))
 
     def _record_file(self, attempt: int) -> Path:

@@ -69,6 +69,11 @@ class Job:
     def has_ended(self) -> bool:
         return self.state in _ENDED_STATES
 
+    @property
+    def is_off_its_nodes(self) -> bool:
+        """Whether it has ended, or was taken off its nodes and is not back in the queue."""
+        return self.has_ended or self.state in ("PREEMPTED", "NODE_FAIL")
+
 
 def clean_environment() -> dict[str, str]:
     return {
@@ -122,8 +127,16 @@ def jobs(job_ids: Collection[str]) -> dict[str, Job]:
 
 def jobs_by_folder() -> dict[str, str]:
     """One job id for each folder that this user has submitted a script from, by its name."""
-    own = _queue("--all", f"--user={os.getuid()}")
-    return {Path(job.script).parent.name: job_id for job_id, job in own.items()}
+    return {Path(job.script).parent.name: job_id for job_id, job in own_jobs().items()}
+
+
+def own_jobs() -> dict[str, Job]:
+    return _queue("--all", f"--user={os.getuid()}")
+
+
+def array_index(job_id: str) -> int:
+    """Return a task's index, or 0 for a job that is no array."""
+    return int(job_id.partition("_")[2] or 0)
 
 
 def _queue(*filters: str) -> dict[str, Job]:

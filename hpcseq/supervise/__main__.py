@@ -1,7 +1,7 @@
 """One keeper, as a task of a submitit job. Keeper 0 also coordinates the gang.
 
-python -m hpcseq.supervise BATCH                                   under Slurm
-python -m hpcseq.supervise RUN SUBMISSION ALLOCATION GPUS CPUS     under the local queue
+python -m hpcseq.supervise BATCH                                         under Slurm
+python -m hpcseq.supervise RUN SUBMISSION ALLOCATION GPUS CPUS BATCH     under the local queue
 """
 
 import asyncio
@@ -11,10 +11,18 @@ import sys
 from pathlib import Path
 
 from hpcseq.runs.batch import Batch
-from hpcseq.runs.run import Run
+from hpcseq.runs.run import Claim, Run, Superseded
 from hpcseq.supervise.coordinator import coordinate
 from hpcseq.supervise.keeper import Keeper
 from hpcseq.supervise.post import KEEPER_SIGNALS, Post
+
+
+def post_of(words: list[str]) -> Post:
+    if len(words) == 1:
+        return Post.in_slurm(Batch(Path(words[0])))
+    folder, submission, allocation, gpus, cpus, *batch = words  # a queue of 0.1.0 names no batch
+    run = Run(Path(folder), Claim(int(submission), batch[0]) if batch else None)
+    return Post.in_queue(run, int(submission), allocation, int(gpus), int(cpus))
 
 
 async def main(post: Post) -> None:
@@ -28,9 +36,7 @@ async def main(post: Post) -> None:
 # Before Python 3.11.5, vfork stops every thread until an exec that may wait for a file server.
 subprocess._USE_VFORK = False  # type: ignore[misc]
 signal.pthread_sigmask(signal.SIG_SETMASK, KEEPER_SIGNALS)
-match sys.argv[1:]:
-    case [batch]:
-        asyncio.run(main(Post.in_slurm(Batch(Path(batch)))))
-    case [folder, submission, allocation, gpus, cpus]:
-        run = Run(Path(folder))
-        asyncio.run(main(Post.in_queue(run, int(submission), allocation, int(gpus), int(cpus))))
+try:
+    asyncio.run(main(post_of(sys.argv[1:])))
+except Superseded as error:
+    sys.exit(f"hpcseq: {error}")

@@ -2,16 +2,22 @@
 
 import asyncio
 import sys
+from contextlib import suppress
 
+from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
+from hpcseq.runs import files
 from hpcseq.runs.records import FINAL_STATES, Attempt
-from hpcseq.runs.run import Superseded
-from hpcseq.supervise import network, own_checkpoints, settle
+from hpcseq.runs.run import Run, Superseded
+from hpcseq.supervise import network, own_checkpoints, settle, wire
 from hpcseq.supervise.clock import patience_s
 from hpcseq.supervise.gang import GATHERING_S, Gang
 from hpcseq.supervise.post import Post
 from hpcseq.supervise.stopping import Stopping
 from hpcseq.supervise.watch import Watch
+
+# Between looks at whether the run's folder is still there. A cluster runs thousands of jobs.
+_LOCAL_LOOK_S, _SLURM_LOOK_S = 2, 30
 
 
 async def coordinate(post: Post, config: Config) -> None:
@@ -24,17 +30,37 @@ async def coordinate(post: Post, config: Config) -> None:
     gang.master_address = await asyncio.to_thread(
         network.master_address, config.cluster, post.nodes, gang.reached_at
     )
+    look_s = _LOCAL_LOOK_S if config.cluster.is_local else _SLURM_LOOK_S
+    duties = [_restart_loop(post, config, gang, stopping), _watch_claim(post.run, look_s)]
+    done, pending = await asyncio.wait(
+        [asyncio.create_task(duty) for duty in duties], return_when=asyncio.FIRST_COMPLETED
+    )
+    for task in pending:
+        task.cancel()
     try:
-        if await asyncio.to_thread(_take_over, post, config):
-            await _restart_loop(post, config, gang, stopping)
+        await asyncio.gather(*done)
     except Superseded as error:
         print(f"hpcseq: {error}", file=sys.stderr)
+        gang.send(wire.Kill())  # with no save, which could land in another run's folder
     stopping.close()
     await gang.dismiss()
 
 
+async def _watch_claim(run: Run, look_s: float) -> None:
+    """Raise Superseded once the run's folder is deleted, since no command can cancel it then."""
+    device = await asyncio.to_thread(files.device, run.dir)
+    while True:
+        await asyncio.sleep(look_s)
+        # A file system that is unmounted or in trouble has not lost the run.
+        with suppress(OSError, UsageError):
+            if await asyncio.to_thread(files.device, run.dir) == device:
+                await asyncio.to_thread(run.check_claim)
+
+
 async def _restart_loop(post: Post, config: Config, gang: Gang, stopping: Stopping) -> None:
     # Files are touched from threads: a stalled file server must not silence the coordinator.
+    if not await asyncio.to_thread(_take_over, post, config):
+        return
     run = post.run
     number = max(await asyncio.to_thread(run.attempt_numbers), default=0)
     while True:

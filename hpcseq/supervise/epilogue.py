@@ -8,13 +8,16 @@ import sys
 from pathlib import Path
 
 from hpcseq.runs.batch import Batch
+from hpcseq.runs.run import Superseded
 from hpcseq.scheduler.allocation import SlurmAllocation
 from hpcseq.supervise import job_script, settle
 from hpcseq.supervise.post import member_of
 
 batch = Batch(Path(sys.argv[1]))
 allocation = SlurmAllocation.current(batch.job_log)
-run, submission = member_of(batch, allocation)
-job_output = job_script.output(allocation.log)
-settle.after_keepers(run, submission, allocation, job_output)
+try:
+    run, submission = member_of(batch, allocation)
+    settle.after_keepers(run, submission, allocation, job_script.output(allocation.log))
+except Superseded as error:
+    sys.exit(f"hpcseq: {error}")
 sys.exit(run.final_state(submission) != "completed")

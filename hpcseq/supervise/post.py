@@ -2,13 +2,13 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from hpcseq.runs.batch import Batch
 from hpcseq.runs.records import Handover
-from hpcseq.runs.run import Run
+from hpcseq.runs.run import Run, Superseded
+from hpcseq.scheduler import slurm
 from hpcseq.scheduler.allocation import Allocation, LocalAllocation, SlurmAllocation
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -39,6 +39,7 @@ class Post(NamedTuple):
 
     @classmethod
     def in_queue(cls, run: Run, submission: int, allocation: str, gpus: int, cpus: int) -> "Post":
+        run.check_claim()
         names = ("GLOBALID", "LOCALID", "NODEID", "JOB_NUM_NODES", "NTASKS")
         place = _numbers("SUBMITIT_LOCAL_", *names)
         return cls(run, submission, LocalAllocation(allocation), gpus, cpus, *place)
@@ -49,11 +50,18 @@ class Post(NamedTuple):
 
 
 def member_of(batch: Batch, allocation: SlurmAllocation) -> tuple[Run, int]:
-    """The run and the submission that this job is for. Its submitter may not have heard of it."""
+    """Return the run and the submission that this job is for, or raise Superseded.
+
+    The job records itself as the batch's, since its submitter may not have heard of it.
+    """
+    if not batch.exists:
+        raise Superseded(f"this job's folder {batch.dir} is gone")
     this_job = Handover.to_job_of(allocation.job_id)
     if batch.hand_over(this_job) != this_job:
-        sys.exit("hpcseq: this job's submission was given up, and its run is another job's")
-    return batch.members()[int(allocation.job_id.partition("_")[2] or 0)]
+        raise Superseded("this job's submission was given up, and its run is another job's")
+    run, submission = batch.members(allocation.job_id)[slurm.array_index(allocation.job_id)]
+    run.check_claim()
+    return run, submission
 
 
 def _numbers(prefix: str, *names: str) -> list[int]:

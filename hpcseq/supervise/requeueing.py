@@ -29,6 +29,8 @@ def go_on(
     """
     if not isinstance(allocation, SlurmAllocation):
         return []  # the local queue starts afresh any run whose keepers exit before its end
+    if run.is_lost():
+        return []
     options, avoided = _avoiding(run.config(), suspects)
     with _ONE_AT_A_TIME:
         job_id = _next_job(run, submission, allocation, options)

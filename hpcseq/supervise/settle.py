@@ -34,7 +34,7 @@ def interrupted(cause: Interruption, allocation: Allocation) -> Failure:
 
 def is_wanted(run: Run, submission: int) -> bool:
     """Slurm may requeue a job whose run has ended, or start one after a forgotten failure."""
-    latest = run.submission()
+    latest = None if run.is_lost() else run.submission()
     if not latest or latest.number != submission or run.final_state(submission):
         return False
     return bool(run.attempt_numbers()) or all(run.sibling(id).is_complete for id in latest.after)
@@ -88,6 +88,7 @@ def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
     decision, submission = attempt.decision, attempt.submission
     assert decision
     while not run.is_fenced(attempt.number):
+        run.check_claim()
         try:
             avoided = requeueing.go_on(run, submission, allocation, decision.exclude)
             attempt.decision = replace(decision, exclude=avoided)

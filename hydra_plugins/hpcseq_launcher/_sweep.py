@@ -74,7 +74,7 @@ def _run(requests: Sequence[Request], snapshots: Snapshots) -> list[Status]:
 def _result(status: Status, overrides: Sequence[str]) -> JobReturn:
     attempt, is_complete = status.attempt, status.state == "completed"
     problem = None if is_complete else f"{status.run.id} {status.state}"
-    if not is_complete:
+    if not is_complete and status.submission:  # which a deleted run lacks
         log.error(explain.explanation(status))
     if attempt and not status.vanished:
         rank = attempt.failure.rank if attempt.failure else 0
