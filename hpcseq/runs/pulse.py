@@ -70,7 +70,7 @@ class Pulse(ctypes.Structure):
     """The rank writes it, and the keeper too may set `stop`."""
 
     _fields_ = (
-        ("raised", ctypes.c_bool),  # an uncaught exception; first, for sitecustomize to set
+        ("raised", ctypes.c_bool),  # used by release 0.1 only
         ("stop", ctypes.c_bool),
         ("phase", ctypes.c_int8),
         ("duties", ctypes.c_int8),

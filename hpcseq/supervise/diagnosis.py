@@ -3,6 +3,8 @@
 import re
 import signal
 
+from msgspec.structs import replace
+
 from hpcseq.runs.pulse import FROM_A_COLLECTIVE
 from hpcseq.runs.records import Cause, Failure
 from hpcseq.supervise.wire import Ended
@@ -52,6 +54,7 @@ _CATCH_ALLS: list[tuple[Cause, re.Pattern[str]]] = [
         ),
     ),
 ]
+_HARDLY_HANDLED = [FROM_A_COLLECTIVE, *(pattern for _, pattern in _TEXTS + _CATCH_ALLS)]
 _LOADER_WORKER = re.compile(
     r"DataLoader worker \(pid\S* [\d, ]+\) (is killed by signal: ([\w ]+)|exited unexpectedly)"
 )
@@ -68,19 +71,17 @@ def own_fault(ended: Ended) -> Failure | None:
     words, signal_name = ended.words, _signal_name(ended.code)
     if ended.code == 0 or ended.followed:
         return None
-    # After an exception the interpreter may still crash, or hang and be aborted, on its way out.
-    was_leaving = not words.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or words.fatal)
-    is_fatal = words.errors and (ended.raised or words.is_recent)
-    raised = is_fatal and (signal_name is None or was_leaving)
-    if ended.killed and not raised:
-        return None
-    if raised:
+    if _was_ended_by_exception(ended, signal_name):
         return _from_exception(ended)
+    if ended.killed:
+        return None
     if signal_name is None:
         last_line = words.output.rpartition("\n")[2]
         summary = f"exited with code {ended.code}" + (f": {last_line}" if last_line else "")
-        return _from_text(ended, last_line, failure(ended, "exit", summary))
+        return _from_text(ended, last_line, failure(ended, "exit", ended.summary or summary))
     died = failure(ended, "signal", f"killed by {signal_name}", signal_name)
+    if ended.summary:  # a wrapper hid which signal it was
+        died = failure(ended, "signal", ended.summary)
     if signal_name == "SIGKILL" and ended.oom_killed:
         return failure(ended, "out_of_memory", "killed by the out-of-memory killer", signal_name)
     if signal_name == "SIGABRT" and words.abort_reason:
@@ -106,7 +107,36 @@ def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = 
     )
 
 
+def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
+    """Whether an exception is the cause. The last one in the log may have been handled."""
+    words = ended.words
+    # After an exception the interpreter may still crash, or hang and be aborted, on its way out.
+    was_leaving = not words.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or words.fatal)
+    if signal_name and not was_leaving:
+        return False
+    if ended.raised:
+        return True
+    if not (words.errors and words.is_recent):
+        return False
+    if not ended.has_records or _is_logged(ended):
+        return True
+    if signal_name or ended.gave_reason or ended.summary:
+        return False
+    # The program left its handler before it exited, so only the text can tell.
+    error = words.errors[-1]
+    is_last_word = ended.code == 1 and "\n" not in error
+    return is_last_word or any(pattern.search(error) for pattern in _HARDLY_HANDLED)
+
+
+def _is_logged(ended: Ended) -> bool:
+    """Whether the log ends with the exception that the rank's Python recorded."""
+    name = ended.error.partition(":")[0]
+    return bool(name) and any(name in error for error in ended.words.errors)
+
+
 def _from_exception(ended: Ended) -> Failure | None:
+    if ended.raised and ended.error and not _is_logged(ended):  # it was printed elsewhere
+        ended = replace(ended, words=replace(ended.words, errors=[ended.error], traceback=""))
     words = ended.words
     raised = failure(ended, "exception", words.errors[-1])
     raised.stack = words.traceback

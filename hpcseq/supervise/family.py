@@ -70,6 +70,14 @@ class Family:
                 found |= not (is_zombie and os.waitpid(process.pid, os.WNOHANG)[0])
         return found
 
+    def running_pids(self) -> set[int]:
+        pids = set()
+        for process in self._members():
+            with suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    pids.add(process.pid)
+        return pids
+
     async def end(self) -> None:
         """Once the leader is dead, see to the rest."""
         self.kill_group()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -11,7 +12,7 @@ import psutil
 from hpcseq.config.schema import Config
 from hpcseq.runs import keepsakes, pulse
 from hpcseq.runs.pulse import Duties, Phase, Pulse, Scratch
-from hpcseq.supervise import flight_recorder, last_words, wire
+from hpcseq.supervise import exits, flight_recorder, last_words, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock
 from hpcseq.supervise.family import Family
 from hpcseq.supervise.memory import OomWatch
@@ -125,7 +126,7 @@ class RankProcess:
         """Wait for the rank's end, leave nothing of it running, and say how it ended."""
         _, status, usage = await asyncio.to_thread(os.wait4, self.pid, 0)
         code, self._has_exited = os.waitstatus_to_exitcode(status), True
-        if code and self._pulse.duties:
+        if self._pulse.duties:
             await self._hand_in_keepsakes()
         if self._was_aborted:  # whatever a wrapper script made of that
             code = -signal.SIGABRT
@@ -136,7 +137,16 @@ class RankProcess:
         # A wrapper script dies of the stop signal at once, while its program is still saving.
         while self.is_stopping.is_set() and not self._must_end and self._family.has_survivors():
             await asyncio.sleep(_POLL_S)
+        pythons = exits.read(self._scratch.dir, self.pid, self._family.running_pids())
+        ended_at = time.monotonic()
         await self._family.end()
+        words = await asyncio.to_thread(self._last_words)
+        if self._killed and code:
+            exit = exits.after_kill(code, pythons)
+        else:
+            script = await asyncio.to_thread(self._script) if code > 128 else ""
+            exit = exits.interpret(code, pythons, words, ended_at, script)
+        code, python = exit.code, exit.python
         phase = Phase(self._pulse.phase)
         has_steps = phase >= Phase.FIRST_STEP
         return wire.Ended(
@@ -147,14 +157,23 @@ class RankProcess:
             killed=self._killed and code != 0,
             stopped=self._was_stopped,
             followed=has_steps and code == 128 + signal.SIGTERM and not self._pulse.stop,
-            raised=self._pulse.raised,
+            summary=exit.summary,
+            has_records=bool(pythons),
+            error=python.error if python else "",
+            raised=bool(python and python.raised),
+            gave_reason=bool(python and python.gave_reason),
+            warnings=exit.warnings,
             oom_killed=oom_killed,
             phase=phase,
             step=self._pulse.step if has_steps else None,
             note=self._pulse.note.decode(errors="replace"),
             peak_mb=usage.ru_maxrss >> (10 if sys.platform == "linux" else 20),
-            words=await asyncio.to_thread(self._last_words),
+            words=words,
         )
+
+    def _script(self) -> str:
+        identity = self._post.run.identity
+        return exits.script_of(identity.command, identity.cwd)
 
     def _last_words(self) -> last_words.LastWords:
         run = self._post.run

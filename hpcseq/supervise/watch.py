@@ -62,6 +62,7 @@ class Watch:
         if len(endings) == gang.size and all(
             ended.code == 0 and (not cause or ended.phase == Phase.FINISHING) for ended in endings
         ):
+            await asyncio.to_thread(self._record_warnings)
             return None
         if cause and (cause == "cancelled" or not lost_first):
             failure = await self._interrupted(cause)
@@ -143,6 +144,16 @@ class Watch:
     async def _save(self) -> None:
         with suppress(OSError):  # a full disk is no reason to abandon running ranks
             await asyncio.to_thread(self._run.save_attempt, self._attempt)
+
+    def _record_warnings(self) -> None:
+        """Record each kind once, in the words of the lowest rank that has it."""
+        details = {
+            kind: f"on rank {rank}, {detail}"
+            for rank, ended in sorted(self._gang.ended.items(), reverse=True)
+            for kind, detail in ended.warnings.items()
+        }
+        for kind, detail in details.items():
+            self._run.warnings.add(self._attempt.number, kind, detail)
 
     def _is_over(self) -> bool:
         gang = self._gang

@@ -17,6 +17,8 @@ class Alarm:
         self.duties: list[Callable[[], None]] = []
         self._lock, self._pulse = threading.Lock(), context.pulse()
         flight_recorder.listen()
+        if exit_watch := sys.modules.get("hpcseq_exit"):  # a keeper's sitecustomize imports it
+            exit_watch.record.note_training()
         if scratch := context.scratch():
             bell = os.open(scratch.alarm, os.O_RDWR)
             threading.Thread(target=self._listen, args=[bell], daemon=True).start()

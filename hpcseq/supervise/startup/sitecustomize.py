@@ -3,17 +3,12 @@
 That may be any Python, such as one in a container, so this imports nothing of ours.
 """
 
-import faulthandler
 import json
 import os
-import signal
 import sys
-from contextlib import suppress
 from importlib import machinery, util
 from pathlib import Path
 from typing import Any
-
-EXIT_WITHIN_S = 30
 
 
 def use_snapshot(project: Path, snapshot: Path) -> None:
@@ -49,25 +44,6 @@ def use_snapshot(project: Path, snapshot: Path) -> None:
             finder.MAPPING[package] = str(copy_of(folder) or folder)
 
 
-def report_uncaught_exceptions() -> None:
-    """Tell the keeper of one, and see that the process exits though its threads may not."""
-    print_exception = sys.excepthook
-
-    def hook(*exception: Any) -> None:
-        # A data loader's handler raises when its worker dies, and would cut the traceback short.
-        with suppress(ValueError):  # called by hand, on another thread
-            signal.signal(signal.SIGCHLD, lambda *_: None)
-        print_exception(*exception)
-        with suppress(KeyError, OSError):
-            faulthandler.dump_traceback_later(
-                EXIT_WITHIN_S, exit=True, file=os.open(os.devnull, os.O_WRONLY)
-            )
-            with Path(os.environ["HPCSEQ_SCRATCH"], "pulse").open("r+b") as pulse:
-                pulse.write(b"\1")  # its first field
-
-    sys.excepthook = hook
-
-
 def run_the_shadowed_one() -> None:
     here = Path(__file__).parent
     spec = machinery.PathFinder.find_spec(__name__, [p for p in sys.path if Path(p) != here])
@@ -82,8 +58,10 @@ if "HPCSEQ_SHIELDED_BY" in os.environ:
 if code := json.loads(os.environ.get("HPCSEQ_CODE", "null")):
     use_snapshot(*map(Path, code))
 run_the_shadowed_one()
-report_uncaught_exceptions()
+import hpcseq_exit  # type: ignore[import-not-found]  # noqa: E402
+
 if (offer := os.environ.pop("HPCSEQ_STANDBY", None)) and hasattr(sys, "orig_argv"):  # 3.10 on
     import hpcseq_standby
 
     hpcseq_standby.begin(json.loads(offer))
+hpcseq_exit.begin()

@@ -1,0 +1,218 @@
+"""Records how this Python ends, for `supervise/exits.py` to read.
+
+An exit status does not say enough. A shell script may drop it, a crash at shutdown replaces it,
+and it does not tell an uncaught exception from one that was only logged.
+"""
+
+from __future__ import annotations
+
+import builtins
+import faulthandler
+import json
+import os
+import signal
+import stat
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+EXIT_WITHIN_S = 30
+_VARIABLE = "HPCSEQ_IN_PYTHON"
+_MAX_ERROR = 2000
+
+# Set before the standby notes the environment, so that it does not count as the program's change.
+is_nested = _VARIABLE in os.environ
+os.environ[_VARIABLE] = "1"
+
+
+class Record:
+    """A JSON file in the rank's shared-memory folder. Forks inherit this object and leave it be."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._file = Path(os.environ.get("HPCSEQ_SCRATCH", os.devnull), f"python-{self._pid}.json")
+        self._facts: dict[str, Any] = {}
+
+    def open(self) -> None:
+        """Start the record, unless another Python started this one and answers for it."""
+        has_execed = os.access(self._file, os.F_OK)
+        if not is_nested or has_execed or os.getsid(0) == self._pid:
+            self._begin(is_nested and not has_execed)
+            if self._facts["detached"]:
+                self._trace_sigterm()
+
+    def note_training(self) -> None:
+        """Say that this process runs the training loop, whoever started it."""
+        if not self._facts:
+            self._begin(is_nested)
+        self.note(trains=True)
+
+    def note(self, **facts: object) -> None:
+        if self._facts and os.getpid() == self._pid:
+            self._facts.update(facts)
+            with suppress(OSError):  # a container may hide the folder
+                draft = self._file.with_suffix(".draft")
+                draft.write_text(json.dumps(self._facts))
+                draft.replace(self._file)
+
+    def _begin(self, nested: bool) -> None:
+        parents = _parents()
+        # A shell starts `command &` with SIGQUIT ignored.
+        is_background = signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN
+        words = getattr(sys, "orig_argv", [])
+        name = words[-len(sys.argv)] if words and sys.argv[0] == "-m" else sys.argv[0]
+        self._facts = {"pid": self._pid}
+        self.note(
+            words=[ascii(word)[1:-1] for word in (Path(name).name, *sys.argv[1:])],
+            began=time.monotonic(),
+            parents=parents,
+            nested=nested,
+            detached=is_background or "timeout" in parents,
+            piped=_is_piped(),
+        )
+
+    def _trace_sigterm(self) -> None:
+        """Leave a trace of `kill $!` or of `timeout`, and die of it as before."""
+
+        def forget() -> None:
+            if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                faulthandler.unregister(signal.SIGTERM)
+
+        with suppress(OSError):
+            trace = os.open(self._file.with_suffix(".sigterm"), os.O_WRONLY | os.O_CREAT, 0o600)
+            faulthandler.register(signal.SIGTERM, trace, all_threads=False, chain=True)
+            os.register_at_fork(after_in_child=forget)
+
+
+class ExitWatch:
+    """Learns the status that Python is about to exit with, which it tells no hook."""
+
+    def __init__(self) -> None:
+        self._main: FrameType | None = None
+        self._asked: dict[str, Any] = {}  # what the last `sys.exit` said
+
+    def install(self) -> None:
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            _call_before(module, name, self._on_exit)
+        _call_before(os, "_exit", _on_hard_exit)
+        for name in ("execv", "execve"):
+            _call_before(os, name, lambda *_, **__: record.note(replaced=True))
+        _call_before(sys, "excepthook", self._on_excepthook)
+        # The interpreter calls this once the main module has ended, before any `atexit` function.
+        join_threads = threading._shutdown  # type: ignore[attr-defined]
+        threading._shutdown = lambda: self._shut_down(join_threads)  # type: ignore[attr-defined]
+        if not sys.getprofile():
+            sys.setprofile(self._find_main)
+
+    def _find_main(self, frame: FrameType, *_: object) -> None:
+        if not frame.f_back and frame.f_code.co_name in ("<module>", "_run_module_as_main"):
+            self._main = frame
+            sys.setprofile(None)
+
+    def _on_exit(self, code: object = None) -> None:
+        if threading.current_thread() is threading.main_thread():
+            is_text = not (code is None or isinstance(code, int))
+            self._asked = {
+                "status": code % 256 if isinstance(code, int) else int(is_text),
+                "error": _described(sys.exc_info()[1]),
+                "gave_reason": is_text or sys._getframe(2).f_globals.get("__name__") == "argparse",
+            }
+
+    def _on_excepthook(self, *_: object) -> None:
+        # A data loader's handler raises when its worker dies, and would cut the traceback short.
+        if self._uncaught() and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def _uncaught(self) -> BaseException | None:
+        """The exception that ended the main module. Programs print handled ones the same way."""
+        traceback = getattr(sys, "last_traceback", None)
+        has_left_main = not self._main or (traceback and traceback.tb_frame is self._main)
+        return getattr(sys, "last_value", None) if has_left_main else None
+
+    def _has_returned(self) -> bool:
+        import opcode
+
+        if not (main := self._main):
+            return False
+        return opcode.opname[main.f_code.co_code[main.f_lasti]].startswith("RETURN_")
+
+    def _shut_down(self, join_threads: Callable[[], None]) -> None:
+        try:
+            if error := self._uncaught():
+                nowhere = os.open(os.devnull, os.O_WRONLY)  # a thread may never end
+                faulthandler.dump_traceback_later(EXIT_WITHIN_S, exit=True, file=nowhere)
+                record.note(ended=time.monotonic(), status=1, error=_described(error), raised=True)
+            facts = {"status": 0} if self._has_returned() else self._asked
+            self._main = None  # it would keep the program's objects from being finalized
+        finally:
+            join_threads()
+        if not error:
+            record.note(ended=time.monotonic(), has_children=_has_children(), **facts)
+
+
+def _on_hard_exit(status: int) -> None:
+    record.note(ended=time.monotonic(), status=status % 256, error=_described(sys.exc_info()[1]))
+
+
+def _call_before(module: Any, name: str, hook: Callable[..., None]) -> None:
+    original = getattr(module, name)
+
+    @wraps(original)
+    def hooked(*args: Any, **options: Any) -> Any:
+        with suppress(Exception):  # wrong arguments are for the original to refuse
+            hook(*args, **options)
+        return original(*args, **options)
+
+    setattr(module, name, hooked)
+
+
+def _described(error: BaseException | None) -> str:
+    if error is None:
+        return ""
+    text = type(error).__name__
+    with suppress(Exception):
+        text = f"{text}: {error}"
+    return text[:_MAX_ERROR].encode(errors="replace").decode()
+
+
+def _has_children() -> bool:
+    """Whether `multiprocessing` has yet to wait for some, which may be doing the work."""
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and any(not child.daemon for child in module.active_children()))
+
+
+def _parents() -> list[str]:
+    """The names of the programs between this process and its keeper, the nearest first."""
+    names, pid = [], os.getppid()
+    with suppress(OSError):
+        while pid and os.getsid(pid) == os.getsid(0):
+            names.append("")  # a setuid container runtime does not say
+            with suppress(OSError):
+                names[-1] = Path(f"/proc/{pid}/exe").resolve().name
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return names
+
+
+def _is_piped() -> bool:
+    """Whether its output goes into a pipe that is not its parent's too."""
+    with suppress(OSError):
+        own, parents = os.fstat(1), Path(f"/proc/{os.getppid()}/fd/1").stat()
+        return stat.S_ISFIFO(own.st_mode) and not os.path.samestat(own, parents)
+    return False
+
+
+record: Record
+
+
+def begin() -> None:
+    """Call it last before the program starts, in the process that will run it."""
+    global record
+    record = Record()
+    record.open()
+    ExitWatch().install()
