@@ -43,7 +43,7 @@ class Story:
                 break
             self._attempt, self._log_offset, self._has_begun = self._attempt + 1, 0, False
             self._stepped_at = time.monotonic()
-        has_stepped = status.state == "running" and self.metrics.new_rows()
+        has_stepped = status.state == "running" and self.metrics.catch_up()
         is_due = time.monotonic() - self._stepped_at > _LINE_EVERY_S
         if has_stepped and is_due and with_steps and not self._with_output:
             self._stepped_at = time.monotonic()

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from hpcseq.runs.pulse import FROM_A_COLLECTIVE
 from hpcseq.runs.records import Cause, Failure
+from hpcseq.supervise.last_words import LastWords
 from hpcseq.supervise.wire import Ended
 
 _PEER_IS_GONE = re.compile(
@@ -75,13 +76,14 @@ def own_fault(ended: Ended) -> Failure | None:
         return _from_exception(ended)
     if ended.killed:
         return None
+    known = ended.exit.summary if ended.exit else ""
     if signal_name is None:
         last_line = words.output.rpartition("\n")[2]
         summary = f"exited with code {ended.code}" + (f": {last_line}" if last_line else "")
-        return _from_text(ended, last_line, failure(ended, "exit", ended.summary or summary))
+        return _from_text(ended, last_line, failure(ended, "exit", known or summary))
     died = failure(ended, "signal", f"killed by {signal_name}", signal_name)
-    if ended.summary:  # a wrapper hid which signal it was
-        died = failure(ended, "signal", ended.summary)
+    if known:  # a wrapper hid which signal it was
+        died = failure(ended, "signal", known)
     if signal_name == "SIGKILL" and ended.oom_killed:
         return failure(ended, "out_of_memory", "killed by the out-of-memory killer", signal_name)
     if signal_name == "SIGABRT" and words.abort_reason:
@@ -109,18 +111,18 @@ def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = 
 
 def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
     """Whether an exception is the cause. The last one in the log may have been handled."""
-    words = ended.words
+    words, exit = ended.words, ended.exit
     # After an exception the interpreter may still crash, or hang and be aborted, on its way out.
     was_leaving = not words.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or words.fatal)
     if signal_name and not was_leaving:
         return False
-    if ended.raised:
+    if exit and exit.raised:
         return True
     if not (words.errors and words.is_recent):
         return False
-    if not ended.has_records or _is_logged(ended):
+    if not exit or _is_logged(exit.error, words):
         return True
-    if signal_name or ended.gave_reason or ended.summary:
+    if signal_name or exit.gave_reason or exit.summary:
         return False
     # The program left its handler before it exited, so only the text can tell.
     error = words.errors[-1]
@@ -128,15 +130,16 @@ def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
     return is_last_word or any(pattern.search(error) for pattern in _HARDLY_HANDLED)
 
 
-def _is_logged(ended: Ended) -> bool:
+def _is_logged(recorded: str, words: LastWords) -> bool:
     """Whether the log ends with the exception that the rank's Python recorded."""
-    name = ended.error.partition(":")[0]
-    return bool(name) and any(name in error for error in ended.words.errors)
+    name = recorded.partition(":")[0]
+    return bool(name) and any(name in error for error in words.errors)
 
 
 def _from_exception(ended: Ended) -> Failure | None:
-    if ended.raised and ended.error and not _is_logged(ended):  # it was printed elsewhere
-        ended = replace(ended, words=replace(ended.words, errors=[ended.error], traceback=""))
+    exit = ended.exit
+    if exit and exit.raised and not _is_logged(exit.error, ended.words):  # printed elsewhere
+        ended = replace(ended, words=replace(ended.words, errors=[exit.error], traceback=""))
     words = ended.words
     raised = failure(ended, "exception", words.errors[-1])
     raised.stack = words.traceback

@@ -56,11 +56,20 @@ class Python(Struct):
         return self.ended is None and not (self.is_running or self.replaced)
 
 
-class Exit(Struct):
-    code: int  # what the rank's status would have been, had nothing hidden it
-    python: Python | None = None  # the one that the status comes from
+class Exit(Struct, omit_defaults=True):
+    """How a rank ended."""
+
+    code: int  # what its status would have been, had nothing hidden it
     summary: str = ""  # the cause, where the code does not give it
     warnings: dict[Kind, str] = {}  # of a rank that counts as finished
+    # Of the Python that the status comes from, if there is one:
+    error: str = ""
+    raised: bool = False
+    gave_reason: bool = False
+
+    @classmethod
+    def of(cls, code: int, python: Python) -> "Exit":
+        return cls(code, error=python.error, raised=python.raised, gave_reason=python.gave_reason)
 
 
 def read(folder: Path, leader: int, running: Collection[int]) -> list[Python]:
@@ -87,7 +96,7 @@ def interpret(
         if python.was_killed and _was_needed(python, pythons):
             return _killed(code, python, words)
         if python.status and _ended_the_work(python, pythons, now):
-            return Exit(python.status if _crash(code) else code or python.status, python)
+            return Exit.of(python.status if _crash(code) else code or python.status, python)
         if python.trains and python.is_running and python.ended is None and not code:
             return Exit(1, summary=f"its script ended while {python.name} was still training")
     last = next((python for python in reversed(pythons) if not python.nested), None)
@@ -96,15 +105,20 @@ def interpret(
     if not code:
         ignored = _ignored_failure(wrapped)
         return Exit(0, warnings={"ignored_failure": ignored} if ignored else {})
-    return Exit(code, last if last and (not last.parents or last.status == code) else None)
+    if last and not last.parents:
+        return Exit.of(code, last)
+    # A probe's traceback may be long past when its script exits with the same code.
+    if last and last.status == code and (words.is_recent or not last.is_inline):
+        return Exit.of(code, last)
+    return Exit(code)
 
 
 def after_kill(code: int, pythons: Sequence[Python]) -> Exit:
     """The end of a rank that its keeper killed, which may have been failing already."""
-    last = pythons[-1] if pythons else None
-    return Exit(
-        code, last if last and (last.is_running or not last.parents or last.trains) else None
-    )
+    for python in reversed(pythons):
+        if python.trains or not python.parents or (python.is_running and not python.detached):
+            return Exit.of(code, python)
+    return Exit(code)
 
 
 def _was_needed(killed: Python, pythons: Sequence[Python]) -> bool:
@@ -144,14 +158,14 @@ def _was_retried(failed: Python, pythons: Sequence[Python]) -> bool:
 
 def _killed(code: int, python: Python, words: LastWords) -> Exit:
     if 128 < code < 160:  # the script passed the signal on
-        return Exit(code, python)
+        return Exit(code)
     # faulthandler has words of its own for these.
     names = {"Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT}
     names |= {"Bus error": signal.SIGBUS, "Illegal instruction": signal.SIGILL}
     if signum := names.get(words.fatal):
-        return Exit(-signum, python)
+        return Exit(-signum)
     summary = f"{python.name} was killed, though the command around it exited with code {code}"
-    return Exit(-signal.SIGKILL, python, summary)
+    return Exit(-signal.SIGKILL, summary)
 
 
 def _crash(code: int) -> signal.Signals | None:
@@ -171,14 +185,14 @@ def _crashed_on_its_way_out(code: int, python: Python, words: LastWords) -> bool
 def _after_its_end(crash: signal.Signals, python: Python, script: str) -> Exit:
     """Running it again would repeat all its work, and most likely the crash."""
     if python.status:
-        return Exit(python.status, python)
+        return Exit.of(python.status, python)
     died = f"{python.name} ran to its end, and died of {crash.name} as Python shut down"
     if python.status is None:
         return Exit(1, summary=f"{died}; its status is lost unless it exits through sys.exit")
     shells = sum(name in SHELLS for name in python.parents)
     if shells > 1 or (shells and not _is_last_command(python.name, script)):
         return Exit(1, summary=f"{died}; that ended its script, which may have had more to do")
-    return Exit(0, python, warnings={"bad_exit": died})
+    return Exit(0, warnings={"bad_exit": died})
 
 
 def _is_last_command(name: str, script: str) -> bool:

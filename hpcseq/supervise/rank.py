@@ -146,7 +146,7 @@ class RankProcess:
         else:
             script = await asyncio.to_thread(self._script) if code > 128 else ""
             exit = exits.interpret(code, pythons, words, ended_at, script)
-        code, python = exit.code, exit.python
+        code = exit.code
         phase = Phase(self._pulse.phase)
         has_steps = phase >= Phase.FIRST_STEP
         return wire.Ended(
@@ -157,12 +157,7 @@ class RankProcess:
             killed=self._killed and code != 0,
             stopped=self._was_stopped,
             followed=has_steps and code == 128 + signal.SIGTERM and not self._pulse.stop,
-            summary=exit.summary,
-            has_records=bool(pythons),
-            error=python.error if python else "",
-            raised=bool(python and python.raised),
-            gave_reason=bool(python and python.gave_reason),
-            warnings=exit.warnings,
+            exit=exit if pythons else None,
             oom_killed=oom_killed,
             phase=phase,
             step=self._pulse.step if has_steps else None,

@@ -150,7 +150,8 @@ class Watch:
         details = {
             kind: f"on rank {rank}, {detail}"
             for rank, ended in sorted(self._gang.ended.items(), reverse=True)
-            for kind, detail in ended.warnings.items()
+            if ended.exit
+            for kind, detail in ended.exit.warnings.items()
         }
         for kind, detail in details.items():
             self._run.warnings.add(self._attempt.number, kind, detail)

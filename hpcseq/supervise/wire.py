@@ -7,7 +7,7 @@ import msgspec
 
 from hpcseq.runs.pulse import Phase
 from hpcseq.runs.records import Failure, Finding
-from hpcseq.runs.warnings import Kind
+from hpcseq.supervise.exits import Exit
 from hpcseq.supervise.last_words import LastWords
 
 MAX_LINE_BYTES = 1 << 20
@@ -69,12 +69,7 @@ class Ended(Message):
     killed: bool = False  # by its keeper
     stopped: bool = False  # by SIGSTOP, when its keeper killed it
     followed: bool = False  # it stopped only because another rank was told to
-    summary: str = ""  # the cause, where the code does not give it
-    has_records: bool = False  # some Python of the rank recorded how it ended
-    error: str = ""  # the exception that ended the rank, or that it was handling when it exited
-    raised: bool = False  # that exception was uncaught
-    gave_reason: bool = False  # the program exited with a message of its own
-    warnings: dict[Kind, str] = {}  # of a rank that counts as finished
+    exit: Exit | None = None  # None if no Python of the rank left a record
     oom_killed: bool = False
     phase: Phase = Phase.SILENT
     step: int | None = None
