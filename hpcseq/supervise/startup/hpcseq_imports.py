@@ -15,6 +15,8 @@ from importlib import _bootstrap, machinery, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import hpcseq_effects as effects
+
 _SITE_FOLDERS = {"site-packages", "dist-packages"}  # on PYTHONPATH too, as modules put them
 Changes = dict[str, str | None]  # to the environment; None is a deletion
 
@@ -150,39 +152,75 @@ def _installed_from_source() -> set[str]:
     return found
 
 
+class Taint:
+    """Whether a library has been imported that must always be imported cold.
+
+    Later libraries may build on it, so from then on only torch and Python's own are preloaded.
+    """
+
+    def __init__(self) -> None:
+        self._preloadable: set[str] | None = None
+
+    def add(self, had_torch: bool) -> None:
+        """Note such a library, given whether torch was imported before it."""
+        if self._preloadable is None:
+            self._preloadable = {*sys.stdlib_module_names, "torch"}
+        if "torch" in sys.modules and not had_torch:  # it may have prepared torch's import
+            self._preloadable.discard("torch")
+
+    def bars(self, module: str) -> bool:
+        return self._preloadable is not None and module.partition(".")[0] not in self._preloadable
+
+
+class _UnderWay(NamedTuple):
+    entry: Import
+    watch: effects.Watch | None
+    had_torch: bool
+
+
 class Journal:
     """A finder that finds nothing, and notes each library import of this process that succeeds."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, taint: Taint) -> None:
+        self._taint = taint
         self._file, self._pid, self._environment = file, os.getpid(), dict(os.environ)
         self._outermost, self._home = "", Path().stat().st_ino
-        self._under_way: dict[weakref.ref[Any], Import] = {}
+        self._under_way: dict[weakref.ref[Any], _UnderWay] = {}
 
     def find_spec(self, name: str, *_: object) -> None:
         outer_spec = getattr(sys.modules.get(self._outermost), "__spec__", None)
         is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"  # and no probe
         if is_import and not getattr(outer_spec, "_initializing", False) and is_library(name):
             self._outermost = name
-            if not self._can_be_rehearsed(name):
+            if self._taint.bars(name) or not self._can_be_rehearsed(name):
                 return
             entry = Import(name, [], changes_since(self._environment), list(map(str, sys.path)))
             # The module's lock lives as long as its import. A wrapper would show in tracebacks.
             lock = _bootstrap._get_module_lock(name)  # type: ignore[attr-defined]
-            self._under_way[weakref.ref(lock, self._note)] = entry
+            # Watched here, since a rehearsal would repeat the effect, and might truncate a file.
+            watch = None if _is_basic(name) else effects.Watch(name, has_program_run=True)
+            under_way = _UnderWay(entry, watch, "torch" in sys.modules)
+            self._under_way[weakref.ref(lock, self._note)] = under_way
 
     def _can_be_rehearsed(self, name: str) -> bool:
         """Libraries look at the logging set-up and the working folder as they load."""
-        if name.partition(".")[0] in ("torch", *sys.stdlib_module_names):
+        if _is_basic(name):
             return True
         root_logger = getattr(sys.modules.get("logging"), "root", None)
         is_at_home = Path().stat().st_ino == self._home
         return is_at_home and not getattr(root_logger, "handlers", None)
 
     def _note(self, lock: weakref.ref[Any]) -> None:
-        entry = self._under_way.pop(lock, None)
-        if entry and entry.module in sys.modules and os.getpid() == self._pid:
+        entry, watch, had_torch = self._under_way.pop(lock)
+        if watch and watch.end():
+            self._taint.add(had_torch)
+        elif entry.module in sys.modules and os.getpid() == self._pid:
             with suppress(OSError), Path(self._file).open("a") as file:
                 file.write(f"{json.dumps(entry)}\n")
+
+
+def _is_basic(module: str) -> bool:
+    return module.partition(".")[0] in ("torch", *sys.stdlib_module_names)
 
 
 def noted(file: Any) -> Iterator[Import]:

@@ -17,14 +17,18 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from importlib import _bootstrap
 from pathlib import Path
 from typing import Any, NoReturn
 
+import hpcseq_effects as effects
 import hpcseq_imports as imports
 from hpcseq_imports import Import
 
 VARIABLE = "HPCSEQ_STANDBY"
+# The import hooks rest on CPython's internals. Run tests/supervise/test_standby.py to add one.
+TESTED_VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 _QUIET_S = 0.5  # of the rank's imports, before the standby competes with it for a core
 _STORE_S = 0.1
 _NAME = Path("/proc/self/comm")
@@ -34,19 +38,36 @@ def begin(offer: dict[str, Any]) -> None:
     """Returns only in a rank: first in this process, and then in each fork of its standby."""
     if offer["skipped"] is None and os.getppid() != offer["keeper"]:
         return
-    standby = Standby(offer)
+    standby, taint = Standby(offer), imports.Taint()
+    if not _is_tested_python():
+        standby.leave()
+        return
     if offer["skipped"] is not None:
         standby.serve(imports.leading())
     else:
-        for entry in imports.leading():
-            if not standby.load(entry):  # let the program meet that error by itself
-                _exec(standby.first_environment)
-        is_forkable = _is_forkable()
+        skipped = standby.load_leading(taint)
+        is_forkable = not skipped and _is_forkable()
         if _fork_apart():
             standby.leave()
         else:
-            standby.serve([], is_forkable)
-    sys.meta_path.insert(0, imports.Journal(offer["journal"]))
+            standby.serve([], None if is_forkable else skipped)
+    sys.meta_path.insert(0, imports.Journal(offer["journal"], taint))
+
+
+def _is_tested_python() -> bool:
+    version = f"{sys.version_info[0]}.{sys.version_info[1]}"
+    is_free_threaded = "t" in sys.abiflags
+    return (
+        sys.implementation.name == "cpython" and version in TESTED_VERSIONS and not is_free_threaded
+    )
+
+
+class Outcome(Enum):
+    """Of an import."""
+
+    FAILED = auto()
+    HAD_SIDE_EFFECTS = auto()
+    FORKABLE = auto()
 
 
 class Standby:
@@ -60,27 +81,45 @@ class Standby:
     def leave(self) -> None:
         self._keeper.close()
 
-    def load(self, entry: Import) -> bool:
+    def load_leading(self, taint: imports.Taint) -> list[str]:
+        """Make the first rank's leading imports. Return those that a standby must skip."""
+        skipped = []
+        for entry in imports.leading():
+            had_torch = "torch" in sys.modules
+            outcome = self._load(entry)
+            if outcome == Outcome.FAILED:  # let the program meet that error by itself
+                _exec(self.first_environment)
+            if outcome == Outcome.HAD_SIDE_EFFECTS:
+                taint.add(had_torch)
+            if outcome == Outcome.HAD_SIDE_EFFECTS or taint.bars(entry.module):
+                skipped.append(entry.module)
+        return skipped
+
+    def _load(self, entry: Import) -> Outcome:
+        watch = effects.Watch(entry.module, has_program_run=False)
         own_path, sys.path[:] = sys.path[:], entry.path
         gc.disable()  # collecting takes a quarter of a large import, and finds next to nothing
         try:
-            __import__(entry.module, fromlist=entry.names)
+            with effects.noting_unseeded_generators():
+                __import__(entry.module, fromlist=entry.names)
         except (Exception, SystemExit):
-            return False
+            return Outcome.FAILED
+        else:
+            had_effects = watch.end() or effects.has_made_unseeded_numpy_generator()
+            return Outcome.HAD_SIDE_EFFECTS if had_effects else Outcome.FORKABLE
         finally:
             gc.freeze()
             gc.enable()
             sys.path[:] = own_path + [each for each in sys.path if each not in entry.path]
-        return True
 
-    def serve(self, leading: list[Import], is_forkable: bool = True) -> None:
+    def serve(self, leading: list[Import], start_over_without: list[str] | None = None) -> None:
         """Import what the ranks turn out to need, and fork one whenever the keeper asks."""
         try:
             signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())  # as Slurm's
             _send_output_to(os.devnull)
             self._keeper.sendall(f"standby {os.getpid()}\n".encode())
-            if not is_forkable:
-                self._start_over([])
+            if start_over_without is not None:
+                self._start_over(start_over_without)
             name = _NAME.read_text()
             _NAME.write_text("hpcseq-standby")
             for entry in leading:
@@ -109,27 +148,27 @@ class Standby:
         _exec(self.first_environment | {VARIABLE: json.dumps(self._offer | {"skipped": skipped})})
 
     def _load_safely(self, entry: Import) -> None:
-        if entry.module not in self._skipped and not (self.load(entry) and _is_forkable()):
+        if self._load(entry) != Outcome.FORKABLE or not _is_forkable():
             self._start_over([*self._skipped, entry.module])
 
     def _rehearse(self, entry: Import) -> None:
         """Import it in the environment that the program had made, and keep that to ourselves."""
-        if entry.module in sys.modules:
+        if entry.module in sys.modules or entry.module in self._skipped:
             return
         environment, path, had_torch = dict(os.environ), sys.path[:], "torch" in sys.modules
         # So that a library which asks for GPUs as it loads does not start CUDA.
         imports.apply({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} | entry.changes)
         before = dict(os.environ)
         self._load_safely(entry)
-        effects, new_folders = imports.changes_since(before), sys.path[len(path) :]
+        changes, new_folders = imports.changes_since(before), sys.path[len(path) :]
         imports.apply({name: environment.get(name) for name in imports.changes_since(environment)})
         sys.path[:] = path
         duties: list[Callable[[], object]] = []
         # Starting over is harmless only before torch, which the ranks need in order to meet.
         if not had_torch and entry.module.partition(".")[0] not in sys.stdlib_module_names:
             duties.append(lambda: self._expect(entry))
-        if effects or new_folders:
-            duties += [lambda: imports.apply(effects), lambda: sys.path.extend(new_folders)]
+        if changes or new_folders:
+            duties += [lambda: imports.apply(changes), lambda: sys.path.extend(new_folders)]
         if duties:
             self._on_import[entry.module] = duties
 
@@ -161,11 +200,7 @@ class Standby:
         self.first_environment |= order["environment"]
         self._fresh_environment = dict(os.environ)
         importlib.invalidate_caches()
-        # Python reseeds its own generator in a fork. These two were seeded as they were imported.
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.seed()
+        effects.reseed()
         if self._on_import:
             _watch_imports(self._on_import)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
