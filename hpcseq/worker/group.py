@@ -65,6 +65,14 @@ class Peers:
         dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
         return votes.tolist()
 
+    def flag_from_first(self, flag: bool) -> bool:
+        """Rank 0's flag, by one broadcast, which costs a fraction of a vote."""
+        if self.size == 1:
+            return flag
+        box = torch.tensor([flag], dtype=torch.uint8, device="cpu")
+        dist.broadcast(box, src=0, group=self.group)
+        return bool(box)
+
     def from_first(self, value: Value) -> Value:
         """Rank 0's value."""
         box = [value]

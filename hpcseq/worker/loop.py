@@ -1,30 +1,41 @@
 """A training loop that goes on from wherever its run stands."""
 
+import atexit
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
 
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import LOOP_FILE
 from hpcseq.runs.pulse import Phase
 from hpcseq.runs.run import OWN_NAMES
-from hpcseq.worker import context, loader_workers, state
+from hpcseq.worker import context, exactness, loader_workers, loaders, state
 from hpcseq.worker import randomness as generators
+from hpcseq.worker.digest import digest
 from hpcseq.worker.group import Peers
 from hpcseq.worker.pacer import Pacer, newest_checkpoint
 from hpcseq.worker.position import Item, Position
+from hpcseq.worker.publishing import Publisher
 from hpcseq.worker.rescue import Rescue, optimizers
 from hpcseq.worker.saver import Remainder
 from hpcseq.worker.warnings import warn
 from hpcseq.worker.writer import Writer
 
 
+class _RepeatedTop(NamedTuple):
+    """What to return to once the code at the top of a resumed epoch has run a second time."""
+
+    random: generators.State
+    objects_digest: int
+
+
 class Loop:
     """Keeps the given objects in checkpoints, and restores them from the newest sound one.
 
-    Every rank makes the same calls. The objects must be alike on all ranks, or hold DTensors.
+    Every rank takes the same steps; `score`, `save` and `publish` may be called on rank 0 alone.
     With `replicated`, a survivor of a crash saves the last finished step. Without `randomness`,
     the random generators are left alone, for a program that seeds them at every step.
     """
@@ -44,9 +55,14 @@ class Loop:
         self._loader: Any = None  # of this epoch
         self._random_state: dict[str, Any] | None = None
         self._is_running = self._is_resumed = False
+        self._repeated_top: _RepeatedTop | None = None
+        self._accumulation = exactness.Accumulation(objects.values())
+        self._next_batch = exactness.NextBatch(None if self._peers.rank else context.run())
+        self._is_just_saved = False
         loader_workers.shield()
         folder = self._peers.from_first(None if self._peers.rank else newest_checkpoint())
-        self._pacer = Pacer(self._peers, int(folder.name) if folder else 0)
+        self._checkpoint: Path | None = folder
+        self._pacer = Pacer(self._peers, int(folder.name) if folder else 0, takes_requests=True)
         self._first_step = self.step + 1
         if folder:
             self._restore(folder)
@@ -78,23 +94,27 @@ class Loop:
         self._epochs = total
         with self._running(None):
             while self._position.epoch < total:
+                self._begin_epoch()
                 yield self._position.epoch
-                self._position.next_epoch(self._loader)
-                self._loader = None
-                if self._pacer.end_epoch():
-                    self._pacer.save(self._write)
+                self._end_epoch()
 
     def batches(self, loader: Iterable[Item]) -> Iterator[Item]:
         """What is left of this epoch's batches. Each is a step."""
         if not self._is_running or self._loader is not None:
             raise RuntimeError("call loop.batches() once in each turn of `loop.epochs(n)`")
+        if self._repeated_top:
+            self._undo_top(self._repeated_top)
+        elif self._pacer.end_between_steps():
+            self._save()
         self._loader, is_resumed, self._is_resumed = loader, self._is_resumed, False
-        if self._rescue and hasattr(loader, "load_state_dict"):
+        if self._rescue and loaders.is_stateful(loader):
             warn("a survivor cannot save the other ranks' stateful loaders; replicated=True is off")
             self._pacer.alarm.duties.remove(self._rescue.save)
             self._rescue = None
-        with closing(self._position.batches(loader, self.beat, is_resumed)) as batches:
+        batches = self._position.batches(loader, self.beat, is_resumed, self._peers.size)
+        with closing(batches):
             for batch in batches:
+                self._inspect(batch)
                 if length := self._position.length:
                     left = (self._epochs - self._position.epoch) * length - self._position.taken
                     self._pacer.expect(self.step + 1 + left)
@@ -105,17 +125,20 @@ class Loop:
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Record rank 0's values under the current step."""
-        self._pacer.log(metrics)
+        if not self._repeated_top:
+            self._pacer.log(metrics)
 
     def score(self, value: SupportsFloat) -> None:
         """Rate the current step. The checkpoint with rank 0's lowest score is kept."""
-        if is_best := (score := float(value)) < self._pacer.best[0]:
+        if (score := float(value)) < self._pacer.best[0] and not self._repeated_top:
             self._pacer.best = (score, self.step)
-        self._pacer.consider_saving(is_best and self._peers.rank == 0)
+            if self._peers.rank == 0:
+                self._pacer.request_save()
 
     def save(self) -> None:
-        """Ask for a checkpoint at the end of the current step, or between epochs of the epoch."""
-        self._pacer.consider_saving(True)
+        """Ask for a checkpoint at the end of the current step, or else before the next."""
+        if not self._repeated_top:
+            self._pacer.request_save()
 
     def beat(self) -> None:
         """Give a sign of life during long work, such as validation."""
@@ -127,13 +150,18 @@ class Loop:
 
     @contextmanager
     def publish(self, name: str) -> Iterator[Path]:
-        """A path to write to, which then appears whole in the run's folder under `name`."""
+        """A path to write to, which then appears whole in the run's folder under `name`.
+
+        If several ranks publish the same name, rank 0's file is the one that stays.
+        """
         if name in OWN_NAMES:
             raise ValueError(f"{name} is one of the run's own files; publish under another name")
         if run := context.run():
-            draft = context.staging_dir(run) / name
-            yield draft
-            files.publish(draft, run.dir / name)
+            publisher = Publisher(context.staging_dir(run), self._peers.rank)
+            with publisher.draft(name) as draft:
+                yield draft
+                if not (self._repeated_top and files.exists(run.dir / name)):
+                    publisher.publish(draft, run.dir / name)
         else:
             yield Path(name)
 
@@ -151,23 +179,84 @@ class Loop:
             self._is_running = False
             self._pacer.finish()
 
+    def _begin_epoch(self) -> None:
+        position = self._position
+        if self._is_resumed and position.is_within_epoch:
+            self._repeated_top = _RepeatedTop(generators.capture(), self._digest_objects())
+            generators.restore(position.random_at_top)
+            atexit.register(self._report_left_top)
+        else:
+            position.random_at_top = generators.capture()
+
+    def _undo_top(self, top: _RepeatedTop) -> None:
+        """The checkpoint holds what the top of this epoch did, so it must not count twice."""
+        assert self._checkpoint
+        self._repeated_top = None
+        atexit.unregister(self._report_left_top)
+        if not self._position.random_at_top and generators.capture() != top.random:
+            exactness.report(exactness.TOP_NOT_SAVED)
+        if self._peers.any(self._digest_objects() != top.objects_digest):
+            state.load(self._objects, self._checkpoint, self._peers)
+        generators.restore(top.random)
+
+    def _report_left_top(self) -> None:
+        """At exit, since a generator cannot tell a `break` from an exception."""
+        if not hasattr(sys, "last_value"):
+            exactness.report(exactness.TOP_LEFT_EARLY)
+
+    def _digest_objects(self) -> int:
+        return digest([item.state_dict() for item in self._objects.values()], with_versions=True)
+
+    def _end_epoch(self) -> None:
+        if self._repeated_top:
+            exactness.report(exactness.TOP_LEFT_EARLY)
+            self._undo_top(self._repeated_top)
+        self._accumulation.end_epoch()
+        self._position.next_epoch(self._loader)
+        self._loader = None
+        if self._pacer.end_between_steps():
+            self._save()
+
+    def _inspect(self, batch: object) -> None:
+        """Before a batch's step, do what this and later resumes need."""
+        if self._checkpoint and self.step + 1 == self._first_step:
+            self._next_batch.check(self.step, batch)
+        elif self._is_just_saved:
+            self._next_batch.record(self.step, batch)
+        self._is_just_saved = False
+        duties = self._pacer.alarm.duties
+        if (
+            self._rescue
+            and self._rescue.save in duties
+            and self._position.needs_draws(self._loader)
+        ):
+            warn("the loader shares a random generator with the steps; replicated=True is off")
+            duties.remove(self._rescue.save)
+
+    def _save(self) -> None:
+        self._pacer.save(self._write)
+        self._is_just_saved = True
+
     def _end_step(self) -> None:
+        self._accumulation.end_step()
         if self._rescue:
             self._rescue.mark()
         if self.step == self._first_step and context.run():
             self._writer.prepare()
         if self._pacer.end_step():
-            self._pacer.save(self._write)
+            self._save()
         self._pacer.go_on()
 
     def _own_state(self) -> dict[str, Any]:
         random = generators.capture() if self._keeps_randomness else None
-        return {"random": random, "position": vars(self._position) | {"loader_state": None}}
+        return {"random": random, "position": self._position.without_draws(self._loader)}
 
     def _write(self, folder: Path) -> Remainder:
-        mine = self._own_state()
-        if hasattr(self._loader, "load_state_dict"):
-            mine["position"]["loader_state"] = deepcopy(self._loader.state_dict())
+        position = deepcopy(vars(self._position))
+        if loaders.is_stateful(self._loader):
+            position["loader_state"] = deepcopy(self._loader.state_dict())
+        mine = self._own_state() | {"position": position}
+        mine["is_accumulating"] = self._accumulation.is_under_way
         own = {"ranks": self._peers.to_first(mine), "best": self._pacer.best, "metrics": {}}
         return self._writer.begin(folder, own)
 
@@ -180,7 +269,10 @@ class Loop:
         ranks, rank, size = own["ranks"], self._peers.rank, self._peers.size
         if rank < len(ranks):
             self._random_state = ranks[rank]["random"]
-        self._position = Position(**ranks[rank % len(ranks)]["position"])
+        self._position = position = Position(**ranks[rank % len(ranks)]["position"])
         self._is_resumed = True
         if len(ranks) != size:
-            self._position.loader_state = None
+            position.loader_state, position.digests, position.draws = None, {}, {}
+            self._next_batch = exactness.NextBatch(None)
+        if rank == 0:
+            exactness.check_checkpoint(ranks, size, self._objects.values())

@@ -22,6 +22,7 @@ from hpcseq.worker.group import Peers
 from hpcseq.worker.saver import Saver, Write, survives
 
 NO_BEST = (math.inf, 0)  # the lowest score, and its step
+_LAST_SAVE_PAUSES_S = (1, 2, 4)  # between tries, for a file server that is away for a moment
 
 
 def newest_checkpoint() -> Path | None:
@@ -41,12 +42,14 @@ class Pacer:
 
     _is_taken = False
 
-    def __init__(self, peers: Peers, step: int) -> None:
+    def __init__(self, peers: Peers, step: int, takes_requests: bool = False) -> None:
+        """With `takes_requests`, rank 0 may `request_save` in any step, at a small cost to each."""
         self.peers, self.pulse, self.alarm = peers, context.pulse(), Alarm()
         self.step = self.pulse.step = self._saved_step = step
         self.best = NO_BEST
-        self._ballot, self._wants_save, self._may_want_save = Ballot(peers), False, False
-        self._run = context.run()
+        self._ballot, self._run = Ballot(peers), context.run()
+        self._takes_requests = takes_requests and self._run is not None
+        self._wants_save = self._has_changed = False
         self._saver = Saver(self._run, peers) if self._run else None
         if self._saver:
             self.alarm.duties.append(self._saver.finish)
@@ -93,22 +96,24 @@ class Pacer:
         """Agree on what follows. True asks for a `save`; either way, `go_on` comes next."""
         self._write_metrics()
         is_planned = self._saver is not None and self._saver.is_planned(self.step)
-        if not (self._ballot.end_step() or is_planned or self._may_want_save):
+        if not (self._ballot.end_step() or is_planned or self._is_vote_requested()):
             return False
         is_due = self._saver is not None and (self._saver.is_due(self.step) or self._wants_save)
         self.must_stop, is_due = self._ballot.vote(self.pulse.stop, is_due)
-        self._may_want_save = False
         return self.must_stop or is_due
 
-    def end_epoch(self) -> bool:
-        """Agree on whether to `save`."""
-        self._may_want_save = False
+    def end_between_steps(self) -> bool:
+        """Agree on whether to `save`, after code outside the steps, such as an epoch's end."""
+        self.note_change()
         return self.peers.any(self._wants_save)
 
-    def consider_saving(self, is_wanted: bool) -> None:
-        """At the end of this step or epoch, if any rank wants to."""
-        self._may_want_save = True
-        self._wants_save |= is_wanted
+    def note_change(self) -> None:
+        """Say that a checkpoint of the current step, if there is one, is out of date."""
+        self._has_changed = self.step > 0
+
+    def request_save(self) -> None:
+        """Ask for a checkpoint: rank 0 at the end of this step, any other at the next vote."""
+        self._wants_save = True
 
     def go_on(self) -> None:
         if self.must_stop:
@@ -127,9 +132,13 @@ class Pacer:
         return dict(self._logged)
 
     def save(self, write: Write, is_last: bool = False) -> None:
-        """Have every rank `write` its part into a folder, and make that this step's checkpoint."""
+        """Have every rank `write` its part into a folder, and make that this step's checkpoint.
+
+        If the last one fails, the program goes on, since it may yet save its result elsewhere. The
+        keeper then fails the run for its `cannot_save` warning.
+        """
         self._wants_save = False
-        if not self._saver:
+        if not (self._run and (saver := self._saver)):
             return
         nccl.check_not_aborted()
         self.pulse.enter(Phase.SAVING)
@@ -141,15 +150,27 @@ class Pacer:
             self._metrics.sync()
             self._record(pace)
 
-        is_saved = self.step == self._saved_step and not self._saver.has_failed_late()
-        if not is_saved and self._saver.save(self.step, self.best[1], write, record, at_once):
-            self._saved_step = self.step
+        self.best = self.peers.from_first(self.best)
+        replaces = self.step == self._saved_step
+        is_saved = replaces and not (saver.has_failed_late() or self._has_changed)
+        for pause_s in (0, *_LAST_SAVE_PAUSES_S) if is_last else (0,):
+            if not is_saved:
+                time.sleep(pause_s)
+                is_saved = saver.save(self.step, self.best[1], write, record, at_once, replaces)
+        if is_saved:
+            self._saved_step, self._has_changed = self.step, False
+        elif is_last and self.peers.from_first(not _keeper_knows_of_failed_save(self._run)):
+            raise OSError(saver.failure or "could not write the last checkpoint")
         self._stepping_since = time.monotonic()
 
     def mend_metrics(self, row: Mapping[str, float]) -> None:
         """Log the resumed step's values, if rank 0 died before it could."""
         if self._metrics and self._metrics.last_step < self.step:
             self.log(row)
+
+    def _is_vote_requested(self) -> bool:
+        """Rank 0 tells the others, who cannot know whether it has scored this step."""
+        return self._takes_requests and self.peers.flag_from_first(self._wants_save)
 
     def _record(self, pace: Pace) -> None:
         if self._run and self.peers.rank == 0 and (attempt := context.attempt()):
@@ -178,6 +199,11 @@ class Pacer:
         if self._run and (writer := self._metrics) and logged:
             what = f"the metrics of step {self.step}"
             survives(self._run, lambda: writer.write(self.step, logged), what)
+
+
+def _keeper_knows_of_failed_save(run: Run) -> bool:
+    """False with no keeper, or if the disk had no room even for the warning."""
+    return bool(attempt := context.attempt()) and run.warnings.has(attempt, "cannot_save")
 
 
 def _number(value: Any) -> float:

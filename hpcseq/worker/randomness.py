@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+State = dict[str, Any]  # by the generator's name
 
-def capture() -> dict[str, Any]:
+
+def capture() -> State:
     numpy_state: Any = np.random.get_state()
     name, keys, *rest = numpy_state
     state = {
@@ -20,15 +22,24 @@ def capture() -> dict[str, Any]:
     return state
 
 
-def restore(state: dict[str, Any]) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
-    name, keys, *rest = state["numpy"]
-    numpy_state: Any = (name, np.frombuffer(keys, np.uint32), *rest)
-    np.random.set_state(numpy_state)
-    torch.set_rng_state(as_tensor(state["torch"]))
+def restore(state: State) -> None:
+    """Set the generators that `state` holds."""
+    if "python" in state:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words), gauss))
+    if "numpy" in state:
+        name, keys, *rest = state["numpy"]
+        numpy_state: Any = (name, np.frombuffer(keys, np.uint32), *rest)
+        np.random.set_state(numpy_state)
+    if "torch" in state:
+        torch.set_rng_state(as_tensor(state["torch"]))
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(as_tensor(state["cuda"]))
+
+
+def changes(before: State, after: State) -> State:
+    """Those generators of `after` that stood elsewhere in `before`."""
+    return {name: state for name, state in after.items() if before.get(name) != state}
 
 
 def as_bytes(state: torch.Tensor) -> bytes:

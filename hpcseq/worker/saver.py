@@ -13,7 +13,7 @@ from hpcseq.runs.run import Run
 from hpcseq.worker import context
 from hpcseq.worker.alarm import leave_signals_to_the_main_thread
 from hpcseq.worker.group import Peers
-from hpcseq.worker.warnings import warn
+from hpcseq.worker.warnings import report, warn
 
 # With checkpoint.every=auto, the interval is the longest of:
 _MIN_INTERVAL_S = 60
@@ -40,6 +40,7 @@ class Saver:
         self._thread = futures.ThreadPoolExecutor(1, initializer=leave_signals_to_the_main_thread)
         self._pending: futures.Future[bool] | None = None
         self._has_failed = False
+        self.failure = ""  # this rank's latest
 
     @property
     def interval_s(self) -> float:
@@ -62,9 +63,18 @@ class Saver:
         return is_idle and time.monotonic() - self._saved_at >= self.interval_s
 
     def save(
-        self, step: int, best: int, write: Write, then: Callable[[], None], at_once: bool
+        self,
+        step: int,
+        best: int,
+        write: Write,
+        then: Callable[[], None],
+        at_once: bool,
+        replaces: bool = False,
     ) -> bool:
-        """Have every rank `write` its part, and rank 0 commit it and `then`. False if it failed."""
+        """Have every rank `write` its part, and rank 0 commit it and `then`. False if it failed.
+
+        A failure is recorded as the warning `cannot_save`, until a later save succeeds.
+        """
         self.finish()
         self._has_failed = False
         began, is_first = time.monotonic(), self._peers.rank == 0
@@ -81,19 +91,27 @@ class Saver:
             files.refresh(draft)  # rank 0 made it
             remainder = write(draft) or remainder
 
+        def prune() -> None:
+            checkpoints.prune(self._policy.keep, best, staging)
+
         def commit() -> None:
             remainder.write()
             if is_first:
                 then()
-                if not checkpoints.has(step):  # a survivor may have been quicker
-                    checkpoints.commit(step, staging, best)
-                checkpoints.prune(self._policy.keep, best, staging)
+                if replaces or not checkpoints.has(step):  # a survivor may have been quicker
+                    checkpoints.commit(step, staging, best, replaces)
+                if self._run.warnings.has(context.attempt(), "cannot_save"):
+                    self._run.warnings.remove(context.attempt(), "cannot_save")
+                if error := _failure_of(self._run, prune):
+                    warn(f"could not remove an old checkpoint: {error}")
             self._whole_s = context.pulse().save_s = time.monotonic() - began
 
         def succeeds(stage: Callable[[], None]) -> bool:
-            if not (is_done := survives(self._run, stage, f"the checkpoint of step {step}")):
-                shutil.rmtree(draft, ignore_errors=True)
-            return is_done
+            if error := _failure_of(self._run, stage):
+                shutil.rmtree(draft, ignore_errors=True)  # first, to make room for the warning
+                self.failure = f"could not write the checkpoint of step {step}: {error}"
+                report("cannot_save", self.failure)
+            return not error
 
         has_failed = any(self._peers.any(not succeeds(stage)) for stage in (prepare, copy))
         if not has_failed and self._peers.any(remainder.is_large) and not at_once:
@@ -116,13 +134,17 @@ class Saver:
         return self._peers.any(self._has_failed)
 
 
-def survives(run: Run, write: Callable[[], None], what: str) -> bool:
+def survives(run: Run, write: Callable[[], None], what: str) -> None:
     """A full disk may clear, and the state in memory is the newest there is: warn, and train on."""
+    if error := _failure_of(run, write):
+        warn(f"could not write {what}: {error}")
+
+
+def _failure_of(run: Run, write: Callable[[], None]) -> OSError | None:
     try:
         write()
     except OSError as error:
         if not files.exists(context.staging_dir(run)):
             sys.exit("hpcseq: a later attempt has taken this run over")
-        warn(f"could not write {what}: {error}")
-        return False
-    return True
+        return error
+    return None

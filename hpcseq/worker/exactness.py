@@ -1,0 +1,132 @@
+"""Telling the user why a resumed run will not repeat the undisturbed one bit for bit."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from hpcseq.runs import files
+from hpcseq.runs.run import Run
+from hpcseq.worker import warnings
+from hpcseq.worker.digest import digest
+
+SHARED_GENERATOR = (
+    "the loader and the steps draw from the same random generator, and the checkpoint could not "
+    "hold all those draws; give the loader num_workers=1 or a generator of its own"
+)
+TOP_NOT_SAVED = (
+    "the code at the top of the epoch draws random numbers, and an earlier release saved the "
+    "checkpoint without them"
+)
+TOP_LEFT_EARLY = (
+    "the code at the top of the resumed epoch ran again, and this time did not reach "
+    "loop.batches(); decide on stopping at the end of an epoch"
+)
+_GRADIENTS = (
+    "the checkpoint's step made no update, and its gradients were not saved; with gradient "
+    "accumulation, make each step a whole update"
+)
+_DDP_BUCKETS = (
+    "DistributedDataParallel regroups its buckets after its first step, so three or more ranks "
+    "now sum in another order; pass find_unused_parameters=True"
+)
+_NEXT_BATCHES_KEPT = 4
+_reasons: list[str] = []
+
+
+def report(reason: str) -> None:
+    """Say "not exact" in the log, `status` and `why`, with this attempt's reasons so far."""
+    if reason not in _reasons:
+        _reasons.append(reason)
+        warnings.report("not_exact", ". Also, ".join(_reasons))
+
+
+def other_batch(which: str) -> str:
+    return (
+        f"{which} is not what it was before the restart; the data must follow from the epoch, "
+        "the global generators and the loader's own, and not from the weights, an earlier "
+        "in-place shuffle, another generator or what workers drew before"
+    )
+
+
+def other_ranks(saved: int, now: int) -> str:
+    return f"the number of ranks was {saved} at the checkpoint, and is now {now}"
+
+
+def check_checkpoint(ranks: Sequence[dict[str, Any]], size: int, objects: Iterable[object]) -> None:
+    """Report what shows before the first step, given each rank's own state in the checkpoint."""
+    if len(ranks) != size:
+        report(other_ranks(len(ranks), size))
+    elif any(map(_regroups_buckets, _modules(objects))):
+        report(_DDP_BUCKETS)
+    if any(own.get("is_accumulating") for own in ranks):
+        report(_GRADIENTS)
+
+
+def _modules(objects: Iterable[object]) -> Iterator[torch.nn.Module]:
+    for item in objects:
+        if isinstance(item, torch.nn.Module):
+            yield from item.modules()
+
+
+def _regroups_buckets(module: object) -> bool:
+    if not isinstance(module, DistributedDataParallel) or module.process_group.size() < 3:
+        return False  # a sum of two has only one order
+    return module.static_graph or not module.find_unused_parameters
+
+
+class Accumulation:
+    """Tells whether a step has left gradients for a later step's update."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        self._optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
+        self._has_updated = self.is_under_way = False
+        # For all optimisers, since wrappers such as accelerate's take no hooks.
+        register_optimizer_step_post_hook(self._note_update)
+
+    def end_step(self) -> None:
+        self.is_under_way = not self._has_updated and self._has_gradients()
+        self._has_updated = False
+
+    def end_epoch(self) -> None:
+        """The end of an epoch may apply what is left."""
+        self.is_under_way &= not self._has_updated and self._has_gradients()
+        self._has_updated = False
+
+    def _has_gradients(self) -> bool:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        return any(each.grad is not None for group in groups for each in group["params"])
+
+    def _note_update(self, *_: object) -> None:
+        self._has_updated = True
+
+
+class NextBatch:
+    """Checks that the batch after a checkpoint is the one that came after it the first time.
+
+    That is the only evidence where no batches are read again: between epochs, and with a loader
+    that keeps its own state.
+    """
+
+    def __init__(self, run: Run | None) -> None:
+        self._file = run.dir / ".next-batches.json" if run else None
+        self._digests: dict[int, int] = {}  # by the checkpoint's step
+
+    def record(self, step: int, batch: object) -> None:
+        if self._file:
+            older = sorted(each for each in self._digests.items() if each[0] < step)
+            self._digests = dict([*older, (step, digest(batch))][-_NEXT_BATCHES_KEPT:])
+            files.jot(self._file, msgspec.json.encode(self._digests))
+
+    def check(self, step: int, batch: object) -> None:
+        if self._file:
+            with suppress(OSError, msgspec.DecodeError):
+                text = files.read_bytes(self._file)
+                self._digests = msgspec.json.decode(text, type=dict[int, int])
+            if step in self._digests and self._digests[step] != digest(batch):
+                report(other_batch(f"the batch of step {step + 1}"))
+            self.record(step, batch)
