@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from hpcseq.runs import files
 from hpcseq.runs.run import Run
@@ -85,8 +86,10 @@ class Accumulation:
     def __init__(self, objects: Iterable[object]) -> None:
         self._optimizers = [item for item in objects if isinstance(item, torch.optim.Optimizer)]
         self._has_updated = self.is_under_way = False
-        # For all optimisers, since wrappers such as accelerate's take no hooks.
-        register_optimizer_step_post_hook(self._note_update)
+
+    def watch(self) -> RemovableHandle:
+        """Hook all optimisers, since wrappers such as accelerate's take no hooks of their own."""
+        return register_optimizer_step_post_hook(self._note_update)
 
     def end_step(self) -> None:
         self.is_under_way = not self._has_updated and self._has_gradients()

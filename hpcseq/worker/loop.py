@@ -173,7 +173,8 @@ class Loop:
         self._pacer.start(total)
         self._is_running = True
         try:
-            yield
+            with self._accumulation.watch():
+                yield
             self._pacer.save(self._write, is_last=True)
         finally:
             self._is_running = False
