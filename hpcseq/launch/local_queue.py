@@ -18,9 +18,11 @@ from pathlib import Path
 import psutil
 import submitit
 
+from hpcseq.config.notices import notice
 from hpcseq.config.schema import Cluster, Resources
 from hpcseq.launch.slots import Lease, Slots
 from hpcseq.launch.status import Observer
+from hpcseq.runs import unwritable
 from hpcseq.runs.batch import Batch
 from hpcseq.runs.records import Handover, Process
 from hpcseq.runs.run import Run
@@ -108,32 +110,43 @@ class LocalJob:
 def work_through(batch: Batch) -> None:
     slots = Slots(batch.root_dir)
     waiting = deque(batch.members())
-    _await_parents(waiting)
+    _await_parents(batch, waiting)
     running: list[LocalJob] = []
     while waiting or running:
         for job in [job for job in running if not job.is_running()]:
             running.remove(job)
             job.lease.release()
-            with _sparing_the_others():
+            with _sparing_the_others(batch):
                 job.settle()
                 waiting.appendleft((job.run, job.submission))
         while waiting:
             run, submission = waiting[0]
-            with _sparing_the_others():
+            with _sparing_the_others(batch):
                 if _is_wanted(run, submission):
                     cluster, size = _plan(run)
                     if len(running) == cluster.max_parallel or not (lease := slots.take(size)):
                         break
-                    running.append(LocalJob(batch, run, submission, lease))
+                    running.append(_start_job(batch, run, submission, lease))
             waiting.popleft()
         time.sleep(min((job.pause_s for job in running), default=4 * _POLL_S if waiting else 0))
 
 
+def _start_job(batch: Batch, run: Run, submission: int, lease: Lease) -> LocalJob:
+    try:
+        unwritable.retry(batch.check_writable)  # submitit would die of it in another process
+        return LocalJob(batch, run, submission, lease)
+    except Exception:
+        lease.release()
+        raise
+
+
 @contextmanager
-def _sparing_the_others() -> Iterator[None]:
+def _sparing_the_others(batch: Batch) -> Iterator[None]:
     """One damaged run must not strand its batch. It counts as failed once the queue has exited."""
     try:
         yield
+    except unwritable.Unwritable as error:
+        notice(error.complaint(batch.root_dir))
     except Exception:
         traceback.print_exc()
 
@@ -148,11 +161,11 @@ def _is_wanted(run: Run, submission: int) -> bool:
     return settle.is_wanted(run, submission) and not run.cancel_requested(submission)
 
 
-def _await_parents(members: Sequence[tuple[Run, int]]) -> None:
+def _await_parents(batch: Batch, members: Sequence[tuple[Run, int]]) -> None:
     """The runs of one batch all wait for the same."""
     observer = Observer(passes_over_damage=True)
     for run, number in members:
-        with _sparing_the_others():
+        with _sparing_the_others(batch):
             if not _is_current(run, number):
                 continue
             if not ((submission := run.submission()) and submission.after):
@@ -177,5 +190,6 @@ def _is_alive(process: psutil.Process) -> bool:
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the submitter held some back
     own_batch = Batch(Path(sys.argv[1]))
-    if (queue := own_batch.hand_over(_as_queue(os.getpid())).queue) and queue.pid == os.getpid():
+    handover = unwritable.retry(lambda: own_batch.hand_over(_as_queue(os.getpid())))
+    if handover.queue and handover.queue.pid == os.getpid():
         work_through(own_batch)

@@ -15,7 +15,6 @@ import psutil
 from hpcseq.config.errors import UsageError
 from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
-from hpcseq.runs import files
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
 from hpcseq.scheduler import slurm
@@ -31,7 +30,7 @@ def end(requests: Sequence[Request]) -> None:
         runs = set(map(Run.of, own))
         _end(partial(_keepers, runs), _terminate, "process", _LOCAL_POLL_S)
         needs_slurm = not all(request.config.cluster.is_local for request in own)
-        if needs_slurm or files.exists(root.slurm_marker):
+        if needs_slurm or slurm.is_configured():
             # If Slurm does not answer, the job's own keeper 0 finds its folder gone.
             with suppress(slurm.SlurmError):
                 _end(partial(_jobs, root, runs), slurm.cancel, "job", _SLURM_POLL_S)

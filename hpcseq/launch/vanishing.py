@@ -38,7 +38,8 @@ def cause(status: "Status", slurm_state: str | None) -> Failure:
         return _of_job(status, status.job_id, slurm_state)
     if status.queue:
         output = job_script.output(status.batch.queue_log)
-        return Failure("node_lost", "the local queue died", output=output)
+        died = Failure("node_lost", "the local queue died", output=output)
+        return job_script.told_failure(output) or died
     return Failure("exit", "it was never submitted, since its submitter was cut short")
 
 
@@ -61,8 +62,8 @@ def of_parent(run_id: str, submission: int, parent: "Status | None") -> Failure 
 def _of_job(status: "Status", job_id: str, state: str | None) -> Failure:
     log, own = status.batch.job_log(job_id), status.own_attempt
     has_log, output = files.exists(log), job_script.output(log)
-    if failed_setup := job_script.setup_failure(output):
-        return failed_setup
+    if told := job_script.told_failure(output):
+        return told
     message = f"job {job_id} ended " + (f"as {state}" if state else "and was forgotten")
     if not has_log and state in ("", "CANCELLED"):
         return Failure("cancelled", f"{message} without having started")
@@ -72,5 +73,6 @@ def _of_job(status: "Status", job_id: str, state: str | None) -> Failure:
     if not state and own and own.decision and own.decision.action == "requeue":
         return Failure("cancelled", f"{message} without having started again")
     last_lines = "\n".join(output.split("\n")[-5:])
-    told = (cause for sign, cause in _SLURM_CAUSES.items() if sign in (state or last_lines))
-    return Failure(next(told, "exit"), f"{message} before its keepers recorded why", output=output)
+    causes = (cause for sign, cause in _SLURM_CAUSES.items() if sign in (state or last_lines))
+    message += " before its keepers recorded why"
+    return Failure(next(causes, "exit"), message, output=output)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -56,6 +57,10 @@ class Batch:
     @property
     def exists(self) -> bool:
         return files.exists(self._members_file)
+
+    def check_writable(self) -> None:
+        """Raise OSError if no file can be created in the folder."""
+        tempfile.NamedTemporaryFile(dir=self.dir).close()
 
     def members(self, job_id: str | None = None) -> list[tuple[Run, int]]:
         """Return each run, as held by this batch's job or queue, and its submission's number."""

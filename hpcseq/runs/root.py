@@ -71,11 +71,6 @@ class Root:
         batch = self.batch(script.parent.name)
         return batch if batch.dir == script.parent else None
 
-    @property
-    def slurm_marker(self) -> Path:
-        """Exists once the root has had a Slurm job. Until then, local runs never ask Slurm."""
-        return self.dir / ".jobs" / ".slurm"
-
     def new_batch(self) -> Batch:
         return self.batch(_unique_name())
 

@@ -223,16 +223,23 @@ class Run:
         return submission is not None and self.final_state(submission.number) == "completed"
 
     def begin_attempt(self, number: int, submission: int, allocation: str) -> Attempt:
-        """Open an attempt, and shut out whatever lingers of the one before."""
+        """Open an attempt, and fence the one before. After an OSError it may be called again."""
         self.check_claim()
         if number > 1:  # each has fenced the one before
             self.fence(number - 1)
         attempt = Attempt(number, submission, allocation, time.time(), self.checkpoints.last_step())
-        record = {"attempt.json": files.as_json(attempt)}
-        if not files.create_folder(self._attempt_dir(number), record):
-            raise Superseded(f"attempt {number} of {self.id} was started by another job")
-        self.staging_dir(number).mkdir()
-        self.warnings.dir.mkdir(exist_ok=True)  # while there is room for a folder
+        try:
+            # With all the folders that closing it needs, should inodes run out.
+            with files.new_folder(self._attempt_dir(number)) as draft:
+                files.write(draft / self._record_file(number).name, files.as_json(attempt))
+                for folder in (self.staging_dir(number), self._drafts_dir(number)):
+                    (draft / folder.name).mkdir()
+        except FileExistsError:
+            # It may be this job's own: on NFS a rename can report failure after succeeding.
+            if (attempt := self.attempt(number)).allocation != allocation:
+                raise Superseded(f"another job started attempt {number} of {self.id}") from None
+        with suppress(OSError):
+            self.warnings.dir.mkdir(exist_ok=True)  # while there is room for a folder
         with suppress(OSError):  # freed when the attempt closes, so a full disk can take its record
             (self.staging_dir(number) / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
         return attempt

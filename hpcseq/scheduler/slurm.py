@@ -34,6 +34,7 @@ _MISLEADING_PREFIXES = ("SLURM_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "SAC
 _SITE_VARIABLES = tuple(
     f"SLURM_{name}" for name in ("CLUSTERS", "CONF", "CONF_SERVER", "JWT", "SACK_SOCKET")
 )
+_USUAL_CONFIGS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 _MISLEADING_VARIABLES = ("SBATCH_CLUSTERS", "SBATCH_WAIT")
 _TRANSIENT = re.compile(
     "Unable to contact|Unexpected message|timed out|Zero Bytes|standby mode|Rate limit"
@@ -247,6 +248,12 @@ def max_array_size() -> int:
     site = config()
     lower = re.findall(r"max_array_tasks=(\d+)", site.get("SchedulerParameters", ""))
     return max(1, min(map(int, [site["MaxArraySize"], *lower])))
+
+
+def is_configured() -> bool:
+    """Whether Slurm is set up here in a usual way. Unlike `is_here`, this takes no time."""
+    is_named = "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ
+    return is_named or any(map(os.path.exists, _USUAL_CONFIGS))
 
 
 def is_here() -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from hpcseq.runs.batch import Batch
 from hpcseq.runs.run import Claim, Run, Superseded
+from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise.coordinator import coordinate
 from hpcseq.supervise.keeper import Keeper
 from hpcseq.supervise.post import KEEPER_SIGNALS, Post
@@ -30,7 +31,10 @@ async def main(post: Post) -> None:
     duties = [Keeper(post, config).serve()]
     if post.rank == 0:
         duties.append(coordinate(post, config))
-    await asyncio.gather(*duties)
+    try:
+        await asyncio.gather(*duties)
+    except Unwritable as error:
+        sys.exit(f"hpcseq: {error.complaint(post.run.dir.parent)}")
 
 
 # Before Python 3.11.5, vfork stops every thread until an exec that may wait for a file server.

@@ -10,6 +10,7 @@ from functools import cache
 from importlib import metadata
 
 from hpcseq.config.schema import Cluster
+from hpcseq.runs import unwritable
 from hpcseq.runs.records import Failure, Finding
 from hpcseq.runs.run import Run
 from hpcseq.supervise import gpu_check
@@ -38,7 +39,7 @@ def before_attempt(post: Post, cluster: Cluster) -> list[Finding]:
     """One keeper checks for its node. Without GPUs, the rank's own import is the test of torch."""
     if post.local_rank or not (submission := post.run.submission()):
         return []
-    findings = [same_versions(submission.versions), room(post.run)]
+    findings = [same_versions(submission.versions), _room_soon(post.run)]
     if post.gpus:
         if (allocation := post.allocation.name) not in _gpu_findings:
             _gpu_findings[allocation] = gpu_check.check(post, cluster)
@@ -75,6 +76,21 @@ def same_versions(submitted: Mapping[str, str]) -> Finding:
     return Finding("ok", f"Python {here['python']} and the packages match the submitter's")
 
 
+def _room_soon(run: Run) -> Finding:
+    """Check for room, and wait a little if there is none."""
+
+    def write() -> None:
+        if run.free_mb() < MIN_FREE_MB:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        _write_trial(run)
+
+    if (found := room(run)).level != "error":
+        return found
+    with suppress(OSError):
+        unwritable.retry(write)
+    return room(run)
+
+
 def room(run: Run) -> Finding:
     """Check that the root takes data, by writing some: free space says nothing of a quota."""
     folder = run.dir
@@ -84,7 +100,7 @@ def room(run: Run) -> Finding:
             return Finding("error", f"{problem}; make room and resume")
         _write_trial(run)
     except OSError as error:
-        problem = f"cannot write to {folder} from this node ({error.strerror})"
+        problem = f"cannot write to {folder} from this node ({unwritable.reason(error, folder)})"
         if error.errno == errno.EDQUOT:
             return Finding("error", f"{problem}; free space or files under your quota, and resume")
         if error.errno == errno.ENOSPC:

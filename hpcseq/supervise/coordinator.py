@@ -1,14 +1,15 @@
 """The restart loop, which keeper 0 runs for the whole gang."""
 
 import asyncio
-import sys
 from contextlib import suppress
 
 from hpcseq.config.errors import UsageError
+from hpcseq.config.notices import notice
 from hpcseq.config.schema import Config
 from hpcseq.runs import files
-from hpcseq.runs.records import FINAL_STATES, Attempt
+from hpcseq.runs.records import FINAL_STATES
 from hpcseq.runs.run import Run, Superseded
+from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise import network, own_checkpoints, settle, wire
 from hpcseq.supervise.clock import patience_s
 from hpcseq.supervise.gang import GATHERING_S, Gang
@@ -40,8 +41,10 @@ async def coordinate(post: Post, config: Config) -> None:
     try:
         await asyncio.gather(*done)
     except Superseded as error:
-        print(f"hpcseq: {error}", file=sys.stderr)
+        notice(str(error))
         gang.send(wire.Kill())  # with no save, which could land in another run's folder
+    except Unwritable as error:
+        notice(error.complaint(post.run.dir.parent))  # the job's output is open, and needs no inode
     stopping.close()
     await gang.dismiss()
 
@@ -65,8 +68,8 @@ async def _restart_loop(post: Post, config: Config, gang: Gang, stopping: Stoppi
     number = max(await asyncio.to_thread(run.attempt_numbers), default=0)
     while True:
         number += 1
-        attempt: Attempt = await asyncio.to_thread(
-            run.begin_attempt, number, post.submission, post.allocation.name
+        attempt = await asyncio.to_thread(
+            settle.begin, run, number, post.submission, post.allocation
         )
         attempt.gpus = post.gpus * post.nodes
         async with own_checkpoints.protected(run, number):

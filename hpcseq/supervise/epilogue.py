@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hpcseq.runs.batch import Batch
 from hpcseq.runs.run import Superseded
+from hpcseq.runs.unwritable import Unwritable
 from hpcseq.scheduler.allocation import SlurmAllocation
 from hpcseq.supervise import job_script, settle
 from hpcseq.supervise.post import member_of
@@ -20,4 +21,6 @@ try:
     settle.after_keepers(run, submission, allocation, job_script.output(allocation.log))
 except Superseded as error:
     sys.exit(f"hpcseq: {error}")
+except Unwritable as error:
+    sys.exit(f"hpcseq: {error.complaint(batch.root_dir)}")
 sys.exit(run.final_state(submission) != "completed")

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from hpcseq.runs import files
+from hpcseq.runs import files, unwritable
 from hpcseq.runs.records import Finding
 from hpcseq.supervise import wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock
@@ -56,13 +56,15 @@ class Gang:
         rendezvous = files.as_json(
             wire.Rendezvous(address, listener.getsockname()[1], self._secret)
         )
-        await asyncio.to_thread(files.write, self._post.rendezvous_file, rendezvous, 0o600)
+        file = self._post.rendezvous_file
+        await asyncio.to_thread(unwritable.retry, lambda: files.write(file, rendezvous, 0o600))
 
     async def dismiss(self) -> None:
         self.send(wire.Dismiss())
         await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
-        await asyncio.to_thread(self._post.rendezvous_file.unlink, missing_ok=True)
+        with suppress(OSError):
+            await asyncio.to_thread(self._post.rendezvous_file.unlink)
 
     def start(self, attempt: int) -> None:
         self.findings, self.started, self.beats, self.ended = {}, {}, {}, {}

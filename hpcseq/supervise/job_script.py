@@ -1,9 +1,11 @@
 """The part of a job that comes before its keepers: `cluster.setup`, and what it printed."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpcseq.runs import unwritable
 from hpcseq.runs.records import Failure
 from hpcseq.supervise import last_words
 
@@ -24,7 +26,10 @@ def output(log: Path) -> str:
     return last_words.read(log).output
 
 
-def setup_failure(job_output: str) -> Failure | None:
+def told_failure(job_output: str) -> Failure | None:
+    """Return the failure that a job could only print: of its setup, or of writing its records."""
+    if complaint := re.search(rf"(?m)^hpcseq: ({unwritable.COMPLAINT} .*)", job_output):
+        return Failure("exception", complaint[1])
     before, _, last_line = job_output.rpartition("\n")
     if not last_line.startswith(_FAILED):
         return None

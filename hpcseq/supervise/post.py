@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcseq.runs import unwritable
 from hpcseq.runs.batch import Batch
 from hpcseq.runs.records import Handover
 from hpcseq.runs.run import Run, Superseded
@@ -57,7 +58,7 @@ def member_of(batch: Batch, allocation: SlurmAllocation) -> tuple[Run, int]:
     if not batch.exists:
         raise Superseded(f"this job's folder {batch.dir} is gone")
     this_job = Handover.to_job_of(allocation.job_id)
-    if batch.hand_over(this_job) != this_job:
+    if unwritable.retry(lambda: batch.hand_over(this_job)) != this_job:
         raise Superseded("this job's submission was given up, and its run is another job's")
     run, submission = batch.members(allocation.job_id)[slurm.array_index(allocation.job_id)]
     run.check_claim()

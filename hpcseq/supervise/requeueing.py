@@ -9,6 +9,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from hpcseq.config.schema import Config
+from hpcseq.runs import unwritable
 from hpcseq.runs.records import NOBODY, Submission
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
@@ -33,7 +34,7 @@ def go_on(
         return []
     options, avoided = _avoiding(run.config(), suspects)
     with _ONE_AT_A_TIME:
-        job_id = _next_job(run, submission, allocation, options)
+        job_id = unwritable.retry(lambda: _next_job(run, submission, allocation, options))
     if job_id and avoided:
         with suppress(SlurmError):
             slurm.exclude(job_id, options["exclude"])

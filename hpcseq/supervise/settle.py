@@ -2,13 +2,15 @@
 
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from hpcseq.config.schema import Config
-from hpcseq.runs import metrics
-from hpcseq.runs.records import Attempt, Decision, Failure
+from hpcseq.runs import metrics, snapshots, unwritable
+from hpcseq.runs.records import FINAL_STATES, Attempt, Decision, Failure
 from hpcseq.runs.run import Run, Superseded
 from hpcseq.scheduler.allocation import Allocation, Interruption
 from hpcseq.scheduler.slurm import SlurmError
@@ -40,11 +42,20 @@ def is_wanted(run: Run, submission: int) -> bool:
     return bool(run.attempt_numbers()) or all(run.sibling(id).is_complete for id in latest.after)
 
 
+def begin(run: Run, number: int, submission: int, allocation: Allocation) -> Attempt:
+    return unwritable.retry(lambda: run.begin_attempt(number, submission, allocation.name))
+
+
 def close(run: Run, config: Config, attempt: Attempt) -> Decision:
     """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
-    decision = _decide(run, config, attempt, time.time())
-    run.save_attempt(attempt)
+    ended = time.time()
+    decision = _record_end(lambda: _decide(run, config, attempt, ended))
+    _record_end(lambda: run.save_attempt(attempt))
     return decision
+
+
+def _record_end(write: Callable[[], unwritable.Result]) -> unwritable.Result:
+    return unwritable.retry(write, unwritable.TO_RECORD_AN_END)
 
 
 def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decision:
@@ -59,10 +70,21 @@ def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decisio
     attempt.ended = ended
     attempt.progressed = _progressed(run, config, attempt, ended - attempt.started)
     attempt.cannot_save = run.warnings.has(attempt.number, "cannot_save")
+    if attempt.cannot_save and not attempt.failure:
+        attempt.failure = _unsaved(run, attempt)
     attempt.decision = policy.decide([*earlier, attempt], config.restart)
     if attempt.decision.action != "restart":
         metrics.bookmark(run.metrics_file)
+    if attempt.decision.action in FINAL_STATES:
+        snapshots.report_strays(run, attempt.number)
     return attempt.decision
+
+
+def _unsaved(run: Run, attempt: Attempt) -> Failure:
+    """Return the failure of an attempt whose program finished without its last checkpoint."""
+    found = (w for w in run.warnings.read() if w[:2] == (attempt.number, "cannot_save"))
+    detail = next((w.detail for w in found if w.detail), "the last checkpoint could not be written")
+    return Failure("exit", f"the program finished, but {detail}; make room and resume")
 
 
 def close_abandoned(run: Run, config: Config) -> None:
@@ -70,13 +92,13 @@ def close_abandoned(run: Run, config: Config) -> None:
     if not (attempt := run.last_attempt()) or attempt.decision:
         return
     ended = run.last_written(attempt.number)
-    run.fence(attempt.number)
+    unwritable.retry(partial(run.fence, attempt.number))
     if not (attempt := run.attempt(attempt.number)).decision:  # it may have been only cut off
         if not attempt.failure:
             host = attempt.ranks[0].host if attempt.ranks else None
             attempt.failure = Failure("node_lost", "keeper 0 was lost", rank=0, host=host)
         _decide(run, config, attempt, ended)
-        run.save_fenced_attempt(attempt)
+        unwritable.retry(partial(run.save_fenced_attempt, attempt))
 
 
 def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
@@ -101,7 +123,7 @@ def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
             break
         time.sleep(_RETRY_AFTER_S)
     if attempt.decision != decision:
-        run.save_attempt(attempt)
+        _record_end(lambda: run.save_attempt(attempt))
 
 
 def after_keepers(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
@@ -120,12 +142,14 @@ def _stand_in(run: Run, submission: int, allocation: Allocation, job_output: str
         close_abandoned(run, config)
         if run.final_state(submission):
             return
-        last = run.begin_attempt(last.number + 1 if last else 1, submission, allocation.name)
-        last.failure = job_script.setup_failure(job_output) or _not_started(allocation, job_output)
+        last = begin(run, last.number + 1 if last else 1, submission, allocation)
+        last.failure = job_script.told_failure(job_output) or _not_started(allocation, job_output)
     if not last.decision:
         cause = "cancelled" if run.cancel_requested(submission) else allocation.interruption()
         if cause and (cause == "cancelled" or not last.failure):
             last.failure = interrupted(cause, allocation)
+        elif told := job_script.told_failure(job_output):
+            last.failure = told
         elif not last.failure:
             last.failure = Failure("node_lost", "keeper 0 was lost", 0, allocation.host())
             last.failure.output = job_output
