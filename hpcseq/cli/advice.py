@@ -7,7 +7,7 @@ from hpcseq.launch import vanishing
 from hpcseq.runs import files
 from hpcseq.runs.records import Cause, Decision, Failure
 from hpcseq.runs.run import Run
-from hpcseq.supervise import checks, settle
+from hpcseq.supervise import checks, exits, settle
 
 # ENOLCK, ENOSYS and Cray's ENOTSUPP, and filelock's words for ENOSYS.
 _NO_LOCKS = re.compile(r"(?i)errno\W+(37|38|524)\b|not appear to support flock")
@@ -37,17 +37,23 @@ def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) ->
         )
     elif _NO_LOCKS.search(failure.message) and "lock" in (failure.stack + failure.message).lower():
         tip = "this file system has no locks; point the library that locks to a local folder"
+    elif "out of inodes" in failure.message:
+        tip = f"delete files on the disk of {run.dir.parent}: it has no inodes left (see `df -i`)"
     elif free_mb < checks.MIN_FREE_MB or "No space left" in failure.message:
         tip = f"make room: the disk of {run.dir.parent} has {free_mb} MB free"
     elif failure.message.startswith("cluster.setup"):
         tip = "mend that command, or end it with `|| true` if it may fail"
     elif failure.message.startswith(vanishing.ORPHANED):
         tip = "mend and resume the run that it comes after, and then this one"
+    elif exits.CRASHED_LATE in failure.message:
+        tip = "its results are most likely whole; look for a native library that crashes on exit"
     elif failure.peer:
         tip = f"if it recurs, report the network between {failure.host} and {failure.peer}"
     elif failure.broken_host:
         tip = f"report {failure.host} to its administrators"
-    elif failure.signal == "SIGKILL" and failure.cause == "signal":
+    elif failure.cause == "signal" and (
+        failure.signal == "SIGKILL" or exits.KILLED_UNSEEN in failure.message
+    ):
         tip = "find what sends SIGKILL: a memory limit that leaves no trace, a watchdog or a person"
     elif decision.reason.startswith(settle.NO_NEXT_JOB):
         tip = "ask the site to allow requeueing, or sbatch from inside a job"

@@ -17,6 +17,8 @@ from hpcseq.runs.warnings import Kind
 from hpcseq.supervise.last_words import LastWords
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
+CRASHED_LATE = "as Python shut down"
+KILLED_UNSEEN = "was killed, though the command around it exited"
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _EPILOGUE_S = 10  # a script that goes on for longer after a Python has other work to do
 
@@ -164,7 +166,7 @@ def _killed(code: int, python: Python, words: LastWords) -> Exit:
     names |= {"Bus error": signal.SIGBUS, "Illegal instruction": signal.SIGILL}
     if signum := names.get(words.fatal):
         return Exit(-signum)
-    summary = f"{python.name} was killed, though the command around it exited with code {code}"
+    summary = f"{python.name} {KILLED_UNSEEN} with code {code}"
     return Exit(-signal.SIGKILL, summary)
 
 
@@ -186,7 +188,7 @@ def _after_its_end(crash: signal.Signals, python: Python, script: str) -> Exit:
     """Running it again would repeat all its work, and most likely the crash."""
     if python.status:
         return Exit.of(python.status, python)
-    died = f"{python.name} ran to its end, and died of {crash.name} as Python shut down"
+    died = f"{python.name} ran to its end, and died of {crash.name} {CRASHED_LATE}"
     if python.status is None:
         return Exit(1, summary=f"{died}; its status is lost unless it exits through sys.exit")
     shells = sum(name in SHELLS for name in python.parents)

@@ -18,6 +18,13 @@ _GUARD = """trap '' HUP INT QUIT TERM USR1 USR2
 read leader && { read _; kill -KILL "-$leader"; pkill -KILL -s "$leader"; }
 rm -rf "$0"
 """
+# It dies of a signal that is sent to every process of the job, as Slurm's are, and so tells such a
+# signal from one that only the keeper got.
+_CANARY = "trap '' HUP QUIT USR1 USR2; read _"
+# These pass a signal on to their child, which would then get it twice.
+_FORWARDERS = ("timeout", "uv", "starter", "starter-suid", "appinit", "sinit", "tini", "dumb-init")
+# A program fails in mid-save if these die: its output's reader, and torch's loader workers.
+_HELPERS = ("tee", "pt_data_worker")
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.02
 
@@ -30,22 +37,22 @@ class Family:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._leader: int
         self._scratch_dir, self._standby_pid = scratch_dir, standby_pid
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, scratch_dir],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._guard, self._canary = _start_shell(_GUARD, scratch_dir), _start_shell(_CANARY)
+        self._missed_signal = False
 
     def adopt(self, leader: int) -> None:
         self._leader = leader
+        self._missed_signal = self._canary.poll() is not None  # it came before the rank began
         assert self._guard.stdin
         os.write(self._guard.stdin.fileno(), f"{leader}\n".encode())
 
+    def has_received(self, signum: signal.Signals) -> bool:
+        """Whether someone has sent this SIGTERM or SIGINT to every process of the rank."""
+        return self._canary.poll() == -signum and not self._missed_signal
+
     def ask_to_stop(self, signum: signal.Signals) -> None:
-        """Signal the program, and not the container runtime that it needs in order to save."""
-        _send(signum, [each for each in self._members() if not _serves_a_container(each)])
+        """Signal the program once, and none of the processes that it needs in order to save."""
+        _send(signum, [each for each in self._members() if not _is_spared(each)])
 
     def kill_group(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -87,13 +94,14 @@ class Family:
         self.dismiss_guard()
 
     def dismiss_guard(self) -> None:
-        self._guard.kill()
-        self._guard.communicate()
+        for shell in (self._guard, self._canary):
+            shell.kill()
+            shell.communicate()
         shutil.rmtree(self._scratch_dir, ignore_errors=True)
 
     def _members(self) -> list[psutil.Process]:
         # The rank left the keeper's session, where Slurm's commands may be running.
-        members, others = [], (os.getsid(0), self._guard.pid, self._standby_pid())
+        members, others = [], (os.getsid(0), self._guard.pid, self._canary.pid, self._standby_pid())
         for process in psutil.Process().children(recursive=True):
             with suppress(ProcessLookupError):
                 if os.getsid(process.pid) not in others:
@@ -101,10 +109,27 @@ class Family:
         return members
 
 
+def _start_shell(script: str, *words: Path) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        ["/bin/sh", "-c", script, *words],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
 def _send(signum: signal.Signals, processes: list[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(signum)
+
+
+def _is_spared(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        if process.name() in _HELPERS or (process.name() in _FORWARDERS and process.children()):
+            return True
+    return _serves_a_container(process)
 
 
 def _serves_a_container(process: psutil.Process) -> bool:

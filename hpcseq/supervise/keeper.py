@@ -137,9 +137,10 @@ class Keeper:
         try:
             while not isinstance(order := await self._orders.get(), wire.Kill):
                 if isinstance(order, wire.Stop):
-                    rank.request_stop()
+                    duty = rank.request_stop(order.after_signal)
                 else:
-                    saves.append(asyncio.create_task(self._let_save(rank, order)))
+                    duty = self._let_save(rank, order)
+                saves.append(asyncio.create_task(duty))
             if order.after_saving:
                 await asyncio.gather(*saves)
         finally:

@@ -20,6 +20,7 @@ from hpcseq.supervise.post import Post
 from hpcseq.supervise.starter import Starter
 
 _SIGNAL_SKEW_S = 0.5  # between Slurm's signal to a rank and the same signal to its keeper
+_NODE_SKEW_S = 2  # between Slurm's signal to one node and the same signal to another
 _DUMP_S = 5
 _LOOK_FOR_PYTHON_EVERY = 10  # beats: under a wrapper that means reading every process's record
 _POLL_S, _SAVING_POLL_S = 0.1, 0.002
@@ -44,6 +45,8 @@ class RankProcess:
 
     async def start(self, variables: dict[str, str], warnings: list[str]) -> None:
         variables = variables | {pulse.VARIABLE: str(self._scratch.dir)}
+        if (signum := self._config.restart.stop_signum) != signal.SIGTERM:
+            variables["HPCSEQ_STOP_SIGNAL"] = str(signum.value)  # for `startup/hpcseq_shield.py`
         first_lines = "".join(f"hpcseq: warning: {text}\n" for text in warnings)
         try:
             await asyncio.to_thread(self._log.write_text, first_lines)
@@ -79,11 +82,18 @@ class RankProcess:
                 with suppress(OSError):
                     self._output_bytes = (await asyncio.to_thread(self._log.stat)).st_size
 
-    def request_stop(self) -> None:
+    async def request_stop(self, after_signal: bool) -> None:
+        """Ask the program to save and exit. Many take a second signal as an order to die."""
         self.is_stopping.set()
         self._pulse.stop = True
-        if not Phase(self._pulse.phase).in_loop:
-            self._family.ask_to_stop(self._config.restart.stop_signum)
+        if Phase(self._pulse.phase).in_loop:
+            return
+        signum, clock = self._config.restart.stop_signum, AwakeClock()
+        if after_signal and signum == signal.SIGTERM and not self._config.cluster.is_local:
+            while not self._family.has_received(signum) and clock.now() < _NODE_SKEW_S:
+                await asyncio.sleep(_POLL_S)
+        if not self._family.has_received(signum):
+            self._family.ask_to_stop(signum)
 
     async def dump_collectives(self) -> None:
         if not self._is_stopped():

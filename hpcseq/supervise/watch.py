@@ -112,7 +112,7 @@ class Watch:
 
     async def _stop_gently(self) -> None:
         gang, attempt = self._gang, self._attempt
-        gang.send(wire.Stop())
+        gang.send(wire.Stop(after_signal=bool(gang.signals)))
         asked_at = gang.clock.now()
         if cause := await self._stopping.cause():
             attempt.failure, attempt.save_s = await self._interrupted(cause), gang.save_s

@@ -91,6 +91,8 @@ class Start(Message):
 class Stop(Message):
     """Ask the rank to save and exit."""
 
+    after_signal: bool = False  # to some keeper; if it was Slurm's, it will reach every rank too
+
 
 class Save(Message):
     """The gang is going down: let the rank save what it can without its peers."""

@@ -65,3 +65,7 @@ if (offer := os.environ.pop("HPCSEQ_STANDBY", None)) and hasattr(sys, "orig_argv
 
     hpcseq_standby.begin(json.loads(offer))
 hpcseq_exit.begin()
+if stop_signal := os.environ.get("HPCSEQ_STOP_SIGNAL"):
+    import hpcseq_shield
+
+    hpcseq_shield.guard_handler_of(int(stop_signal), hpcseq_exit.is_nested)
