@@ -1,16 +1,13 @@
 """The command line. A command's module is imported only when it runs, so `--help` is quick."""
 
 import argparse
-import io
 import os
-import signal
 import sys
 from importlib import import_module
 from typing import NoReturn
 
-from hpcseq.cli import arguments
+from hpcseq.cli import arguments, exits
 from hpcseq.config.errors import UsageError, suggest
-from hpcseq.config.notices import notice
 
 _TAKE_A_COMMAND = ("run", "drill")
 
@@ -42,17 +39,4 @@ def _dispatch(words: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a login node may have an ASCII locale
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        code = _dispatch(sys.argv[1:])
-        sys.stdout.flush()
-    except UsageError as error:
-        notice(" ".join(str(error).splitlines()))
-        code = 2
-    except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 128 + signal.SIGPIPE
-    sys.exit(code)
+    sys.exit(exits.exit_code_of(lambda: _dispatch(sys.argv[1:])))

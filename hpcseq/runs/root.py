@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcseq.config import paths
 from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
 from hpcseq.runs import files
@@ -20,7 +21,7 @@ class Root:
 
     @classmethod
     def default(cls) -> "Root":
-        return cls(Path(os.environ.get("HPCSEQ_ROOT") or "runs").expanduser().resolve())
+        return cls(paths.resolved(os.environ.get("HPCSEQ_ROOT") or "runs"))
 
     @classmethod
     def of(cls, config: Config) -> "Root":

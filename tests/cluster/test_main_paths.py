@@ -96,3 +96,22 @@ def test_a_fresh_start_runs_again_on_a_node_that_knew_the_old_run(user):
     assert (new["dir"], new["state"], new["attempt"]) == (old["dir"], "completed", 1)
     assert new["job_id"] != old["job_id"]
     assert Path(new["dir"], "attempts/1/rank-0.log").read_text() == f"job {new['job_id']}\n"
+
+
+def test_a_deleted_run_makes_way_on_a_node_that_knew_it(user):
+    script = 'test -e started || { touch started "$HPCSEQ_RUN_DIR/paused-1"; sleep 600; }'
+    words = [*ON_N1, "--", "sh", "-c", script]
+    old = user.paused(user.start(*words))
+    user.shell("rm", "-r", old["dir"])
+    new = user.run(*words)
+    assert (new["id"], new["attempt"]) == (old["id"], 1)
+    assert user.job(old, "State") in ("CANCELLED", "FAILED")
+
+
+@pytest.mark.guest  # it waits for keeper 0's next look
+def test_a_job_stops_by_itself_once_another_host_has_deleted_its_root(user):
+    run = user.paused(user.start(*TWO_NODES, *program("bare", "pause")))
+    user.shell("rm", "-r", user.root)
+    user.await_empty_queue()
+    assert user.job(run, "State") == "FAILED"
+    assert not user.root.exists()
