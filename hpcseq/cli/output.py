@@ -1,5 +1,7 @@
 """The forms that several commands print."""
 
+import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +16,9 @@ _MAX_CELL = 60
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value).decode()))  # NaN becomes null
+    """Print it in ASCII, which is valid JSON under any locale. NaN becomes null."""
+    text = msgspec.json.format(msgspec.json.encode(value).decode())
+    print(re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text))
 
 
 def handle(run: Run) -> str:

@@ -13,7 +13,6 @@ from hpcseq.config.notices import escaped
 from hpcseq.launch import overview
 from hpcseq.launch.overview import FailureGroup, Overview
 from hpcseq.launch.status import Status
-from hpcseq.runs.warnings import RunWarning
 
 HEADINGS = ("RUN", "KEYS", "STATE", "JOB", "STEP", "LEFT", "RESTARTS", "METRICS")
 _MAX_BRIEF_ROWS, _MAX_FAILURE_GROUPS = 40, 10
@@ -72,13 +71,10 @@ def summary(overviews: Sequence[Overview]) -> Iterator[str]:
 
 def _warning_lines(overviews: Sequence[Overview]) -> Iterator[str]:
     """A line for each kind of warning, in the words of the first run that has it."""
-    by_kind: dict[str, list[tuple[Overview, RunWarning]]] = {}
-    for each in overviews:
-        for warning in each.warnings:
-            by_kind.setdefault(warning.kind, []).append((each, warning))
-    for (first, warning), *others in by_kind.values():
-        runs = escaped(first.run.id) + (f" and {len(others):,} more" if others else "")
-        yield f"warning: {runs}: {output.printable(warning.text)}"
+    for group in overview.warning_groups(overviews):
+        first, *others = group.runs
+        runs = escaped(first.id) + (f" and {len(others):,} more" if others else "")
+        yield f"warning: {runs}: {output.printable(group.first.text)}"
 
 
 def print_json(overviews: Sequence[Overview]) -> None:

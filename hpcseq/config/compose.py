@@ -21,7 +21,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from hpcseq.config import texts
+from hpcseq.config import paths, texts
 from hpcseq.config.errors import UsageError, suggest
 from hpcseq.config.models import SCHEMAS, EncoderDecoder
 from hpcseq.config.schema import CPUS_KEY, Config
@@ -129,15 +129,20 @@ class Resolver:
             config = msgspec.convert(self._values, Config)
         except msgspec.ValidationError as error:
             raise UsageError(f"{str(error).replace('`$.', '`')}; give it that type") from None
+        if not isinstance(config.model, dict):
+            raise UsageError(
+                f"model is a group, and cannot be {config.model!r}; in a file, choose one "
+                "under `defaults:`, as in `- override /model: lstm`"
+            )
         if self._are_cpus_unset:
             config.resources.cpus_per_proc = None
         if (schema := OmegaConf.get_type(self._tree.model)) and issubclass(schema, EncoderDecoder):
             config.data.check()
             (model := schema(**config.model)).check()
             model.check_data(config.data)
-        config.root = str(Path(config.root or "runs").expanduser().resolve())
+        config.root = str(paths.resolved(config.root or "runs"))
         if config.data.dir is not None:
-            config.data.dir = os.path.abspath(Path(config.data.dir).expanduser())  # noqa: PTH100
+            config.data.dir = os.path.abspath(paths.expanded(config.data.dir))  # noqa: PTH100
         return config
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,7 +36,15 @@ class Request:
     def of(cls, config: Config, command: Sequence[str], swept: Sequence[str] = ()) -> "Request":
         values = as_values(config)
         values["resources"]["cpus_per_proc"] = config.resources.cpus_per_proc or 1  # never "null"
-        return cls(config, [_fill(word, values) for word in command], str(Path.cwd()), swept)
+        words, cwd = [_fill(word, values) for word in command], str(Path.cwd())
+        _check_text("the current folder", cwd)
+        for word in words:
+            _check_text("the command's word", word)
+        for key, value in flat(values).items():
+            for text in (key, *(value if isinstance(value, list) else [value])):
+                if isinstance(text, str) and not text.isprintable():
+                    _check_text(f"{key}'s text", text)
+        return cls(config, words, cwd, swept)
 
     @property
     def has_own_code(self) -> bool:
@@ -88,6 +97,18 @@ def lookup(values: Any, dotted_key: str) -> Any:
             raise UsageError(f"{dotted_key} has no value; set it with {dotted_key}=VALUE")
         values = values[part]
     return values
+
+
+def _check_text(what: str, text: str) -> None:
+    """Refuse what cannot be stored as JSON, or handed to a program."""
+    if "\0" in text:
+        raise UsageError(f"{what} {text!r} holds a null character; remove it")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        is_utf8 = sys.getfilesystemencoding() == "utf-8"
+        fix = "write it in UTF-8" if is_utf8 else "use a UTF-8 locale, or set PYTHONUTF8=1"
+        raise UsageError(f"{what} {text!r} is not valid text; {fix}") from None
 
 
 def _fill(word: str, values: dict[str, Any]) -> str:

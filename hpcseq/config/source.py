@@ -1,8 +1,10 @@
 """Config files for Hydra, read as their authors meant them."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -11,6 +13,7 @@ from omegaconf import OmegaConf
 
 from hpcseq.config import texts
 from hpcseq.config.errors import UsageError
+from hpcseq.config.schema import Config
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -19,6 +22,18 @@ _SCALARS = {
     "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)",
     "merge": "<<",
 }
+
+
+def _sections(schema: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the keys that hold other keys, or a list."""
+    for field in fields(schema):
+        if is_dataclass(field.type):
+            yield from _sections(field.type, f"{prefix}{field.name}.")
+        if is_dataclass(field.type) or get_origin(field.type) in (dict, list):
+            yield prefix + field.name
+
+
+_SECTIONS = {*_sections(Config), "model", "defaults", "hydra", "hydra.sweeper"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -59,11 +74,13 @@ class YamlSource(FileConfigSource):
         try:
             loader = _Loader(text)
             if node := loader.get_single_node():
-                _keep_texts(node, package.removeprefix("_global_").lstrip("."))
+                _adapt(node, package.removeprefix("_global_").lstrip("."))
             content = (node and loader.construct_document(node)) or {}
         except yaml.YAMLError as error:
             problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
             raise UsageError(f"{file} is not valid YAML; mend this: {problem}") from None
+        except RecursionError:
+            raise UsageError(f"{file} has a value that holds itself; remove that alias") from None
         if not isinstance(content, dict):
             raise UsageError(f"{file} holds no keys; write its lines as `key: value`")
         return ConfigResult(
@@ -74,13 +91,21 @@ class YamlSource(FileConfigSource):
         )
 
 
-def _keep_texts(node: yaml.Node, key: str) -> None:
+def _adapt(node: yaml.Node, key: str) -> None:
+    """Keep a text key's numbers as text, and drop sections that have nothing under them."""
     if isinstance(node, yaml.MappingNode):
-        for name, inner in node.value:
-            _keep_texts(inner, f"{key}.{name.value}".lstrip("."))
+        for name, inner in list(node.value):
+            inner_key = f"{key}.{name.value}".lstrip(".")
+            is_blank = inner.tag.endswith(":null") and not inner.value
+            if is_blank and inner_key in _SECTIONS:
+                node.value.remove((name, inner))
+            else:
+                _adapt(inner, inner_key)
+    elif key == "hydra":
+        raise yaml.YAMLError("hydra must hold keys")
     elif isinstance(node, yaml.SequenceNode):
         for inner in node.value:
-            _keep_texts(inner, key)
+            _adapt(inner, key)
     elif texts.is_text(key) and node.tag.endswith((":int", ":float")):
         node.tag = "tag:yaml.org,2002:str"
 

@@ -11,6 +11,7 @@ from hpcseq.config.notices import notice
 from hpcseq.launch import chains, snapshot
 from hpcseq.launch.status import Observer
 from hpcseq.runs import files
+from hpcseq.runs.checkpoints import is_ours, spare_added_files
 from hpcseq.runs.root import Root
 from hpcseq.runs.run import Run
 from hpcseq.runs.snapshots import StoredSnapshot, move_strays
@@ -70,6 +71,8 @@ def remove(litter: Litter) -> bool:
     """Return whether it is gone. A snapshot stays if its strays cannot be moved out."""
     try:
         if not (stored := litter.snapshot):
+            if target := spare_added_files(litter.path):
+                notice(f"the files that were added to {litter.path} are now in {target}")
             files.remove_folder(litter.path)
             return True
         if strays := stored.strays():
@@ -112,7 +115,7 @@ def _checkpoints(run: Run, everything: bool) -> Iterator[Path]:
     """The last checkpoint may be a program's only result, and a stopped run resumes from it."""
     checkpoints = run.checkpoints
     checkpoints.refuse_newer()
-    steps, kept = checkpoints.steps(), set()
+    steps, kept = [step for step in checkpoints.steps() if is_ours(checkpoints.path(step))], set()
     if steps and not everything:
         sound = (
             step for step in reversed(steps) if len(steps) == 1 or not checkpoints.damage(step)
@@ -122,7 +125,7 @@ def _checkpoints(run: Run, everything: bool) -> Iterator[Path]:
         else:
             kept = {last, checkpoints.best_as_of(last)}
     yield from (checkpoints.path(step) for step in steps if step not in kept)
-    yield from checkpoints.damaged()
+    yield from filter(is_ours, checkpoints.damaged())
 
 
 def _snapshots(root: Root, runs: Sequence[Run]) -> dict[Path, str]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from pathlib import Path
 
+from hpcseq.config import paths
 from hpcseq.config.errors import UsageError, suggest
 from hpcseq.config.notices import pass_over
 from hpcseq.config.request import slug
@@ -40,7 +40,7 @@ def find_one(root: Root, name: str) -> Run:
 
 
 def _find(root: Root, every_run: Callable[[], list[Run]], name: str) -> list[Run]:
-    if name and (run := Run(Path(name).resolve()) if "/" in name else root.run(name)).exists:
+    if name and (run := Run(paths.resolved(name)) if "/" in name else root.run(name)).exists:
         return [run]
     runs, handovers = every_run(), cache(lambda batch: root.batch(batch).handover())
 

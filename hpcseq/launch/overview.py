@@ -46,6 +46,12 @@ class FailureGroup:
     common: dict[str, Any]  # values that all of these have, and some other runs do not
 
 
+@dataclass(frozen=True)
+class WarningGroup:
+    first: RunWarning  # that of the first run; the others have one of the same kind
+    runs: list[Run]
+
+
 def survey(runs: Sequence[Run]) -> list[Overview]:
     """Damaged runs are reported and left out."""
     return of(Observer(passes_over_damage=True).look(runs))
@@ -57,7 +63,7 @@ def of(statuses: Sequence[Status]) -> list[Overview]:
         run = status.run
         try:
             latest = metrics.latest(run.metrics_file) if status.attempt else metrics.Latest()
-            step = max(latest.step, run.checkpoints.last_step()) if status.attempt else 0
+            step = _step(status, latest)
         except OSError as error:
             pass_over(run.id, error)
         else:
@@ -78,6 +84,14 @@ def current_warnings(status: Status) -> list[RunWarning]:
     return list(latest.values())
 
 
+def warning_groups(overviews: Sequence[Overview]) -> list[WarningGroup]:
+    by_kind: dict[str, WarningGroup] = {}
+    for each in overviews:
+        for warning in each.warnings:
+            by_kind.setdefault(warning.kind, WarningGroup(warning, [])).runs.append(each.run)
+    return list(by_kind.values())
+
+
 def failure_groups(overviews: Sequence[Overview]) -> list[FailureGroup]:
     """The failed runs by cause, the largest group first."""
     by_cause: dict[str, list[Overview]] = {}
@@ -96,6 +110,16 @@ def failure_groups(overviews: Sequence[Overview]) -> list[FailureGroup]:
         runs = [each.run for each in (first, *others)]
         groups.append(FailureGroup(causes.pop() if len(causes) == 1 else pattern, runs, common))
     return sorted(groups, key=lambda group: -len(group.runs))
+
+
+def _step(status: Status, latest: metrics.Latest) -> int:
+    """Return the furthest step that was logged or saved."""
+    if not status.attempt:
+        return 0
+    if step := max(latest.step, status.run.checkpoints.last_step()):
+        return step
+    pace = status.run.pace(status.attempt.number)  # `clean --all` may have taken its checkpoints
+    return pace.step if pace else 0
 
 
 def _cause(failure: Failure) -> str:

@@ -85,3 +85,16 @@ def test_a_programs_own_checkpoints_from_before_a_restart_stay_and_are_named(use
     copy = user.write(kept / "cwd/ckpt.pt", "the only one left")
     assert f"{kept} stays" in user("clean", "--all", "--yes").stderr
     assert copy.exists()
+
+
+def test_only_hpcseqs_own_files_go_with_a_checkpoint(user):
+    checkpoints = with_checkpoints(user.run("--", "true"))
+    for step in (2, 3):
+        user.write(checkpoints.path(step) / "scores/eval.json", str(step))
+    own = [user.write(checkpoints.dir / name / "weights", "") for name in ("1000", "00000000")]
+    checkpoints.prune(keep=2, best=1, staging=checkpoints.dir.with_name("draft"))
+    assert "00000003.added" in user("clean", "--all", "--yes").stderr
+    assert all(file.exists() for file in own)
+    spared = sorted(checkpoints.dir.glob("*.added/scores/eval.json"))
+    assert [file.read_text() for file in spared] == ["2", "3"]
+    assert not list(checkpoints.dir.rglob("objects.pt"))

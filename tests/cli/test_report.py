@@ -184,3 +184,11 @@ def test_a_followed_curve_does_not_double_back_after_a_resume(tmp_path):
         write_losses(tmp_path / "metrics", losses)
         assert followed.read_on() and not followed.read_on()
         assert followed.by_name["loss"].points == list(enumerate(losses, 1))
+
+
+def test_warnings_are_grouped_by_kind(user, copies):
+    for run in copies[1:]:
+        run.warnings.add(1, "not_exact", "</script> shares a generator")
+    user("report", "-o", "page.html")
+    [group] = Page(user.home / "page.html").report["warnings"]
+    assert group == {"text": "not exact: </script> shares a generator", "runs": [1, 2]}

@@ -97,3 +97,23 @@ def test_bash_completes_commands_flags_runs_and_keys(user, line, expected):
     """
     path = f"PATH={Path(sys.executable).parent}:{user.env['PATH']}"
     assert expected in user.shell("env", path, "bash", "-c", script).split()
+
+
+def test_a_run_that_saved_but_logged_nothing_shows_its_step(user):
+    source = (
+        "import hpcseq, torch\nfor _ in hpcseq.Loop(model=torch.nn.Linear(1, 1)).steps(6): pass"
+    )
+    run = user.run("checkpoint.every=3", *python(source))
+    assert (run["step"], run["metrics"]) == (6, {})
+    user("clean", "--all", "--yes")
+    assert user.status(run)["step"] == 6
+
+
+def test_json_is_valid_under_an_ascii_locale(user):
+    text = "caf\u00e9 \U0001f600"
+    user.write("conf/experiment/odd.yaml", f"name: {text}\nargs: {{x: {text}}}")
+    run = user.run("experiment=odd", *python(f"raise ValueError({text!a})"), code=1)
+    user.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert user.status(run)["name"] == text
+    assert text in user.why(run)[0]["message"]
+    assert user.json("run", "--dry-run", "experiment=odd")[0]["config"]["args"] == {"x": text}

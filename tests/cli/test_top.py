@@ -132,3 +132,12 @@ def test_without_a_terminal_it_points_to_status(user):
 def test_any_curve_fits_its_pane(values, is_log):
     lines = plot.draw(list(enumerate(values)), 40, 8, is_log).plain.split("\n")
     assert len(lines) <= 8 and max(map(len, lines)) <= 40
+
+
+@in_event_loop
+async def test_warnings_show_in_the_summary_and_beside_the_selected_run(user, sweeper):
+    shutil.copytree(sweeper.root, user.root, symlinks=True)
+    for run in Root(user.root).runs():
+        run.warnings.add(1, "not_exact", MARKUP)
+    async with top(user, (80, 24)) as pilot:
+        await sees(pilot, "3 with warnings", f"not exact: {SHOWN_MARKUP}", "failed  not exact")

@@ -28,6 +28,39 @@ def write(name, content):
     Path(name).write_bytes(content)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["args:\n  # lr: 1", "restart:\nmodel:\nhydra:\ndefaults:", "cluster:\n  env:\n  setup:"],
+)
+def test_a_section_with_nothing_under_it_changes_nothing(text):
+    write("conf/experiment/blank.yaml", text.encode())
+    assert Composer().compose(["experiment=blank"]) == Composer().compose([])
+
+
+def test_a_blank_value_is_null():
+    write("conf/experiment/blank.yaml", b"args:\n  resume:\n  model:")
+    assert Composer().compose(["experiment=blank"]).args == {"resume": None, "model": None}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("args: &a {x: *a}", "holds itself"),
+        (r'args: {x: ["\ud800"]}', "args.x's text .* is not valid text"),
+        (r'cluster: {env: {A: "a\0b"}}', "null character"),
+        (r'root: "a\0b"', "null character"),
+        ("root: ~nobody-at-all/runs", "no user's home"),
+        ("hydra: null", "hydra must hold keys"),
+        ("model: null", "model is a group"),
+        ("model: lstm", "model is a group"),
+    ],
+)
+def test_odd_files_are_refused(text, message):
+    write("conf/experiment/odd.yaml", text.encode())
+    with pytest.raises(UsageError, match=message):
+        requests("experiment=odd")
+
+
 @pytest.mark.parametrize("file", sorted(REPOSITORY.glob("conf/*/*.yaml")), ids=lambda f: f.stem)
 def test_every_packaged_option_composes(file):
     assert Composer().compose([f"{file.parent.name}={file.stem}"]).root == str(Path.cwd() / "runs")

@@ -54,6 +54,10 @@ def of(overviews: Sequence[Overview]) -> dict[str, Any]:
             }
             for group in overview.failure_groups(shown)
         ],
+        "warnings": [
+            {"text": _first_line(group.first.text), "runs": [places[run] for run in group.runs]}
+            for group in overview.warning_groups(shown)
+        ],
         "runs": runs,
     }
 

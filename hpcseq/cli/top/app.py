@@ -183,10 +183,16 @@ class Top(App[None]):
     def _show_runs(self) -> None:
         view, words = self._view, self._filter.value.split()
         lines = reduce(matching, words, view.lines)
-        totals, *failures = view.summary or [""]
+        totals, *groups = view.summary or [""]
+        # Failures may take up every line that the summary has.
+        if warned := sum(bool(line.overview.warnings) for line in view.lines):
+            totals += f"; {warned:,} with warnings"
         summary = [Text(totals + f"; {len(lines):,} found" * bool(words), "bold")]
         summary += [Text(escaped(view.complaint), "yellow")] if view.complaint else []
-        self._summary.update(Text("\n").join(summary + [Text(each, "red") for each in failures]))
+        summary += [
+            Text(each, "yellow" if each.startswith("warning") else "red") for each in groups
+        ]
+        self._summary.update(Text("\n").join(summary))
         self.runs.styles.max_height = len(view.lines) + 2  # with headings and a scroll bar
         self.runs.show(lines, view.widths)
         self.on_run_list_moved()
@@ -204,7 +210,9 @@ class Top(App[None]):
             self._show_details(Details())
             return
         run_id, keys, state, *_ = line.cells
-        self._selection.update(Text("  ".join(filter(None, (run_id, state, keys)))))
+        warnings = [Text(escaped(each.heading), "yellow") for each in line.overview.warnings]
+        parts = [Text(run_id), Text(state), *warnings, Text(keys)]
+        self._selection.update(Text("  ").join(filter(None, parts)))
         status = line.overview.status
         if before and (before.status.run, before.status.state) == (status.run, status.state):
             self._want(before._replace(status=status))

@@ -8,7 +8,7 @@ const view = {
   matching: [], // the runs that pass the filter, in the table's order
   listed: [], // the first of those
   limit: PAGE_ROWS,
-  failure: null,
+  group: null, // of failures or warnings
   sort: null,
   descending: false,
   hovered: null,

@@ -1,4 +1,4 @@
-// The totals, the failures, and the wiring of the page.
+// The totals, the failures and warnings, and the wiring of the page.
 
 function update() {
   view.matching = matchingRuns();
@@ -26,23 +26,24 @@ function drawTotals() {
   );
 }
 
-function failureOf(group) {
-  const size = group.runs.length;
-  const common = group.common.length ? `${size > 1 ? "all " : ""}with ${keysText(group.common)}` : "";
-  const button = element(
-    "button",
-    { title: "Show only these runs" },
-    element("b", { className: "failed" }, counted(size, "run")),
-    element("span", {}, group.cause),
-    element("span", { className: "quiet" }, common),
-  );
+// A button that shows only the runs of a group.
+function buttonOf(group, className, ...parts) {
+  const size = element("b", { className }, counted(group.runs.length, "run"));
+  const button = element("button", { title: "Show only these runs" }, size, ...parts);
   button.onclick = () => {
-    view.failure = view.failure === group ? null : group;
-    for (const each of byId("failures").children) each.ariaPressed = each === button && !!view.failure;
+    view.group = view.group === group ? null : group;
+    for (const each of document.querySelectorAll(".groups button")) each.ariaPressed = each === button && !!view.group;
     update();
   };
   return button;
 }
+
+function failureOf(group) {
+  const common = group.common.length ? `${group.runs.length > 1 ? "all " : ""}with ${keysText(group.common)}` : "";
+  return buttonOf(group, "failed", element("span", {}, group.cause), element("span", { className: "quiet" }, common));
+}
+
+const warningOf = (group) => buttonOf(group, "", element("span", {}, group.text));
 
 // Many runs start out coloured by the key that divides them most evenly.
 function offerColours() {
@@ -63,11 +64,13 @@ const theme = document.documentElement.classList;
 theme.toggle("dark", matchMedia("(prefers-color-scheme: dark)").matches);
 byId("made").textContent = `hpcseq report, as of ${date(report.made, { year: "numeric", timeZoneName: "short" })}`;
 byId("failures-section").hidden = !report.failures.length;
+byId("warnings-section").hidden = !report.warnings.length;
 byId("runs-section").hidden = !report.runs.length;
 byId("curves-section").hidden = !charts.length;
 byId("timeline-section").hidden = !report.runs.some((run) => run.attempts.length);
 if (report.metrics_left_out) byId("left-out").textContent = `Left out: ${counted(report.metrics_left_out, "more metric")}.`;
 byId("failures").append(...report.failures.map(failureOf));
+byId("warnings").append(...report.warnings.map(warningOf));
 byId("headings").append(...columns.map(headingOf));
 byId("charts").append(...charts.map(cardOf));
 drawTotals();

@@ -32,7 +32,7 @@ function testOf(word) {
 
 function matchingRuns() {
   const tests = byId("filter").value.split(/[\s,]+(?![^[]*\])/).filter(Boolean).map(testOf);
-  const among = view.failure ? view.failure.runs.map((place) => report.runs[place]) : report.runs;
+  const among = view.group ? view.group.runs.map((place) => report.runs[place]) : report.runs;
   const runs = among.filter((run) => tests.every((test) => test(run)));
   if (!view.sort) return runs;
   const { value } = view.sort, direction = view.descending ? -1 : 1;

@@ -1,0 +1,21 @@
+"""Paths as users type them."""
+
+import os
+from pathlib import Path
+
+from hpcseq.config.errors import UsageError
+
+
+def expanded(path: str) -> Path:
+    """Expand a leading `~`."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UsageError(f"{path} names no user's home folder; write the path out") from None
+
+
+def resolved(path: str) -> Path:
+    """Expand a leading `~`, and follow links. A loop of links shows when the path is used."""
+    if "\0" in path:
+        raise UsageError(f"the path {path!r} holds a null character; remove it")
+    return Path(os.path.realpath(expanded(path)))
