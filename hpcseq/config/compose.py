@@ -129,11 +129,6 @@ class Resolver:
             config = msgspec.convert(self._values, Config)
         except msgspec.ValidationError as error:
             raise UsageError(f"{str(error).replace('`$.', '`')}; give it that type") from None
-        if not isinstance(config.model, dict):
-            raise UsageError(
-                f"model is a group, and cannot be {config.model!r}; in a file, choose one "
-                "under `defaults:`, as in `- override /model: lstm`"
-            )
         if self._are_cpus_unset:
             config.resources.cpus_per_proc = None
         if (schema := OmegaConf.get_type(self._tree.model)) and issubclass(schema, EncoderDecoder):

@@ -34,6 +34,10 @@ def _sections(schema: Any, prefix: str = "") -> Iterator[str]:
 
 
 _SECTIONS = {*_sections(Config), "model", "defaults", "hydra", "hydra.sweeper"}
+_MUST_HOLD_KEYS = {  # no schema checks these
+    "hydra": "put keys under it, or remove it",
+    "model": "choose a model under `defaults:`, as in `- override /model: lstm`",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -74,7 +78,7 @@ class YamlSource(FileConfigSource):
         try:
             loader = _Loader(text)
             if node := loader.get_single_node():
-                _adapt(node, package.removeprefix("_global_").lstrip("."))
+                _adapt(node, package.removeprefix("_global_").lstrip("."), file)
             content = (node and loader.construct_document(node)) or {}
         except yaml.YAMLError as error:
             problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
@@ -91,21 +95,22 @@ class YamlSource(FileConfigSource):
         )
 
 
-def _adapt(node: yaml.Node, key: str) -> None:
+def _adapt(node: yaml.Node, key: str, file: Path) -> None:
     """Keep a text key's numbers as text, and drop sections that have nothing under them."""
     if isinstance(node, yaml.MappingNode):
         for name, inner in list(node.value):
             inner_key = f"{key}.{name.value}".lstrip(".")
             is_blank = inner.tag.endswith(":null") and not inner.value
+            is_section = isinstance(inner, yaml.MappingNode) or "${" in inner.value
             if is_blank and inner_key in _SECTIONS:
                 node.value.remove((name, inner))
+            elif inner_key in _MUST_HOLD_KEYS and not is_section:
+                raise UsageError(f"{file} gives {inner_key} a value; {_MUST_HOLD_KEYS[inner_key]}")
             else:
-                _adapt(inner, inner_key)
-    elif key == "hydra":
-        raise yaml.YAMLError("hydra must hold keys")
+                _adapt(inner, inner_key, file)
     elif isinstance(node, yaml.SequenceNode):
         for inner in node.value:
-            _adapt(inner, key)
+            _adapt(inner, key, file)
     elif texts.is_text(key) and node.tag.endswith((":int", ":float")):
         node.tag = "tag:yaml.org,2002:str"
 

@@ -50,9 +50,9 @@ def test_a_blank_value_is_null():
         (r'cluster: {env: {A: "a\0b"}}', "null character"),
         (r'root: "a\0b"', "null character"),
         ("root: ~nobody-at-all/runs", "no user's home"),
-        ("hydra: null", "hydra must hold keys"),
-        ("model: null", "model is a group"),
-        ("model: lstm", "model is a group"),
+        ("hydra: null", "gives hydra a value"),
+        ("model: null", "override .model"),
+        ("model: lstm", "override .model"),
     ],
 )
 def test_odd_files_are_refused(text, message):
