@@ -23,11 +23,40 @@ RANKS_DIR = "ranks"  # the objects that differ from rank 0's
 _BEST = "best.txt"  # the step with the lowest score so far
 _FORMAT_AGAIN = "format.txt"  # tells a newer format from a flipped bit in the manifest
 _MANIFEST = "manifest.json"
+_RANK_INDEX = "index.json"
 
 
 class Manifest(Stored):
     step: int
     sha256: dict[str, str]
+
+
+class RankIndex(msgspec.Struct):
+    """Where each rank finds the objects that are not alike on all, by the objects' names."""
+
+    size: int
+    # For each rank, the rank whose file holds its state. Rank 0's file is `objects.pt`.
+    owners: dict[str, list[int]] = {}
+    # For a mesh, written as "2,3", the rank whose number its DTensors bear in `shards/`.
+    meshes: dict[str, dict[str, int]] = {}
+    partitioned: list[str] = []  # those whose weights or moments differ, and not only buffers
+
+    @staticmethod
+    def read(folder: Path) -> "RankIndex | None":
+        """Return None if the checkpoint's ranks were all alike."""
+        path = folder / RANKS_DIR / _RANK_INDEX
+        return files.read(path, RankIndex) if files.exists(path) else None
+
+    def write(self, folder: Path) -> None:
+        """Call it once every rank has written its file."""
+        (folder / RANKS_DIR).mkdir(exist_ok=True)
+        for rank in {rank for owners in self.owners.values() for rank in owners} - {0}:
+            files.open_to_read(rank_file(folder, rank)).close()  # or the manifest might miss it
+        (folder / RANKS_DIR / _RANK_INDEX).write_bytes(msgspec.json.encode(self))
+
+
+def rank_file(folder: Path, rank: int) -> Path:
+    return folder / RANKS_DIR / f"{rank}.pt" if rank else folder / OBJECTS_FILE
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ import msgspec
 
 from hpcseq.runs import files
 
-_SLOTS, _SLOT_BYTES = 4, 1 << 17
+# A multiple of the 128 kB that a keeper of release 0.1 looks at. Untouched pages take no memory.
+_SLOTS, _SLOT_BYTES = 4, 1 << 21
 _HEADER = struct.Struct("<II")  # length and checksum, since a rank may die in mid-write
+MAX_BYTES = _SLOT_BYTES - _HEADER.size  # of a record
 
 
 class Keepsakes:
@@ -22,7 +24,7 @@ class Keepsakes:
         self._count = 0
 
     def add(self, record: bytes) -> None:
-        if _HEADER.size + len(record) <= _SLOT_BYTES:
+        if len(record) <= MAX_BYTES:
             self._page.seek(self._count % _SLOTS * _SLOT_BYTES)
             self._page.write(_HEADER.pack(len(record), zlib.crc32(record)) + record)
             self._count += 1
@@ -34,15 +36,15 @@ def hand_in(path: Path, staging: Path, rank: int) -> None:
         page, records = path.read_bytes(), []
         for start in range(0, len(page), _SLOT_BYTES):
             size, checksum = _HEADER.unpack_from(page, start)
-            record = page[start + _HEADER.size :][:size]
+            record = page[start + _HEADER.size : start + _HEADER.size + size]
             if size and zlib.crc32(record) == checksum:
                 records.append(record)
         files.jot(staging / f"keepsakes-{rank}", msgspec.msgpack.encode(records))
 
 
-def handed_in(staging: Path, ranks: int) -> list[list[bytes]] | None:
-    """Every rank's, once all are there."""
-    paths = [staging / f"keepsakes-{rank}" for rank in range(ranks)]
-    if not set(staging.iterdir()).issuperset(paths):
-        return None
-    return [msgspec.msgpack.decode(files.read_bytes(path)) for path in paths]
+def ranks_handed_in(staging: Path) -> set[int]:
+    return {int(path.name.partition("-")[2]) for path in staging.glob("keepsakes-*")}
+
+
+def read(staging: Path, rank: int) -> list[bytes]:
+    return msgspec.msgpack.decode(files.read_bytes(staging / f"keepsakes-{rank}"), type=list[bytes])

@@ -1,134 +1,194 @@
 """The state of some objects as it was between two steps, for as long as that can be had.
 
-Copying everything at each step would cost too much. So what a step may change before its update is
-copied: buffers and plain values. The large tensors stay where they are, under watch.
+Copying everything at each step would cost too much. So plain values and small tensors are copied.
+Weights, optimisers' moments and other large tensors stay where they are, under a checksum.
 """
 
-from collections import OrderedDict
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor, nn
 
-from hpcseq.worker import nccl
-from hpcseq.worker.state import Stateful
+from hpcseq.worker import checksums, nccl, per_rank, skeleton, state
+from hpcseq.worker.checksums import Checksum
 
-_SMALL = 1 << 16  # elements
-_PLAIN = (int, float, bool, str, type(None))
+_COPIED_BYTES = 1 << 20  # of tensors, in all
+_STATE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
 
 class Changed(Exception):
     """The state of the boundary is no longer there."""
 
 
+class Snapshot(NamedTuple):
+    """A rank's state at a boundary. Any rank with the same `watched` can rebuild it."""
+
+    watched: int  # a checksum of the tensors that were left in place
+    copied: int  # a checksum of the copy
+    copy: bytes
+
+
+class _Copy(NamedTuple):
+    skeleton: bytes
+    tensors: dict[int, tuple[str, list[int]]]  # dtype and shape, by their number in the skeleton
+    content: bytes  # of those tensors, one after the other
+
+
 class Boundary:
-    """Made once, and moved on with `mark`. It holds only until an optimiser's next step."""
+    """One step's end. Making it waits for the GPU. It holds until a watched tensor is written."""
 
-    def __init__(self, objects: Mapping[str, Stateful]) -> None:
-        self._objects = objects
-        modules = [item for item in objects.values() if isinstance(item, nn.Module)]
-        self._parts = [part for module in modules for part in module.modules() if part._buffers]
-        self._parameters = [each for module in modules for each in module.parameters()]
-        if any(hasattr(each, "device_mesh") for each in self._parameters):
-            raise ValueError("sharded parameters are not replicated; drop replicated=True")
-        self.has_buffers = bool(self._parts)
-        self._addresses: list[int] = []
-        self._corners: list[list[Tensor]] = []
-        self._event: torch.cuda.Event | None = None
-
-    def mark(self) -> None:
+    def __init__(self, objects: Mapping[str, state.Stateful], last: "Boundary | None") -> None:
         nccl.check_not_aborted()
-        self._watched: list[Tensor] = list(self._parameters)
-        self._buffers = [self._copy(part._buffers) for part in self._parts]
-        self._values = {
-            name: self._copy(_loose_part(item))
-            for name, item in self._objects.items()
-            if not isinstance(item, nn.Module)
-        }
-        self._versions = [each._version for each in self._watched]
-        if (addresses := [each.data_ptr() for each in self._watched]) != self._addresses:
-            self._addresses, self._corners = addresses, _corners(self._watched)
-        self._samples = [torch.stack(corners) for corners in self._corners]
-        if torch.cuda.is_initialized():
-            self._device, self._event = torch.cuda.current_device(), torch.cuda.Event()
-            self._event.record()
+        self._objects = objects
+        states, in_place, self._plain_modules = {}, set(), []
+        for name, item in objects.items():
+            if isinstance(item, nn.Module) and (tensors := _plain_state(item)) is not None:
+                states[name] = tensors
+                self._plain_modules.append(name)
+            else:
+                states[name] = state.of(item)
+            if isinstance(item, torch.optim.Optimizer):
+                moments = per_rank.tensors_by_path(states[name].get("state"))
+                in_place |= {id(each) for _, each in moments}
+        rest, found = skeleton.split(states)
+        copied = _to_copy(found, in_place, objects)
+        self._watched = [each for number, each in enumerate(found) if number not in copied]
+        self._places, self._versions = self._look()
+        self._checksum: Checksum = (
+            last._checksum if last and last._places == self._places else Checksum(self._watched)
+        )
+        copy = msgspec.msgpack.encode(_copy(rest, copied))
+        self.snapshot = Snapshot(self._checksum.compute(), zlib.crc32(copy), copy)
+        self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     @contextmanager
-    def states(self) -> Iterator[dict[str, Any]]:
-        """For any thread to save. Raises Changed, before or after, unless they are the marked."""
+    def unchanged(self) -> Iterator[None]:
+        """For any thread to save in. Raises Changed, before or after, if a tensor was written."""
         with self._beside_a_stuck_collective():
             self._check()
-            yield {name: self._state(name, item) for name, item in self._objects.items()}
+            yield
             self._check()
+
+    def states(self, snapshot: Snapshot) -> dict[str, Any]:
+        """The objects' states on the rank that took the snapshot."""
+        copy = msgspec.msgpack.decode(snapshot.copy, type=_Copy)
+        copied, watched = dict(_unpack(copy)), iter(self._detached)
+        numbers = range(len(copied) + len(self._watched))
+        tensors = [copied[number] if number in copied else next(watched) for number in numbers]
+        states: dict[str, Any] = skeleton.join(copy.skeleton, tensors)
+        for name in self._plain_modules:
+            whole = self._objects[name].state_dict()  # which also has the modules' versions
+            if whole.keys() != states[name].keys():
+                raise Changed
+            whole.update(states[name])
+            states[name] = whole
+        return states
+
+    def differences(self, states: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+        """A rank's file in a checkpoint, given its `states` and rank 0's."""
+        watched = set(map(id, self._detached))
+
+        def content(state: Any) -> tuple[bytes, list[object]]:
+            rest, tensors = skeleton.split(state)
+            return rest, [id(t) if id(t) in watched else checksums.digest(t) for t in tensors]
+
+        found = {}
+        for name, each in states.items():
+            if content(each) != content(first[name]):
+                firsts = dict(per_rank.tensors_by_path(first[name]))
+                shared = [at for at, t in per_rank.tensors_by_path(each) if t is firsts.get(at)]
+                found[name] = per_rank.without(each, shared)
+        return found
+
+    @cached_property
+    def _detached(self) -> list[Tensor]:
+        return [each.detach() for each in self._watched]
 
     @contextmanager
     def _beside_a_stuck_collective(self) -> Iterator[None]:
-        if self._event is None:
+        # A kernel's first launch may wait for that collective, but the checksum's have all run.
+        if self._device is None:
             yield
             return
-        self._event.synchronize()  # if the step itself is stuck, the keeper's deadline ends this
         with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()):
             yield
 
+    def _look(self) -> tuple[list[object], list[int]]:
+        return (
+            [(per_rank.address(each), each.numel()) for each in self._watched],
+            [each._version for each in self._watched if not each.is_inference()],
+        )
+
     def _check(self) -> None:
-        # A write through `.data` leaves the version alone, which is what the samples are for.
-        samples = map(torch.stack, self._corners)
+        # A write through `.data` leaves the version alone, which is what the checksum is for.
         if (
-            self._versions != [each._version for each in self._watched]
-            or self._addresses != [each.data_ptr() for each in self._watched]
-            # On the host: a kernel's first launch may wait for a stuck collective to end.
-            or not all(a.cpu().equal(b.cpu()) for a, b in zip(samples, self._samples, strict=True))
+            self._look() != (self._places, self._versions)
+            or self._checksum.compute() != self.snapshot.watched
+            or any(map(per_rank.is_sharded, self._watched))  # the other shards are out of reach
         ):
             raise Changed
 
-    def _state(self, name: str, item: Stateful) -> Any:
-        if isinstance(item, nn.Module):
-            marked = {
-                id(part._buffers[key]): value
-                for part, buffers in zip(self._parts, self._buffers, strict=True)
-                for key, value in buffers.items()
-            }
-            state = item.state_dict(keep_vars=True)
-            for key, value in state.items():
-                if isinstance(value, Tensor):
-                    state[key] = marked.get(id(value), value).detach()
-            return state
-        if isinstance(item, torch.optim.Optimizer):
-            state = item.state_dict()
-            for group, settings in zip(state["param_groups"], self._values[name], strict=True):
-                group.update(settings)
-            return state
-        return self._values[name]
 
-    def _copy(self, value: Any) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if isinstance(value, Tensor):
-            if value.numel() <= _SMALL:
-                return value.detach().clone()
-            self._watched.append(value)
-            return value
-        if type(value) in (list, tuple):
-            return type(value)(map(self._copy, value))
-        if type(value) in (dict, OrderedDict):
-            return {key: self._copy(each) for key, each in value.items()}
-        return deepcopy(value)
+def _plain_state(module: nn.Module) -> dict[str, Tensor] | None:
+    """Its parameters and buffers, or None if its `state_dict` may hold anything else."""
+    found = {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        if hasattr(part, "_fsdp_wrapped_module"):  # its `state_dict` is a collective
+            return dict(module.named_parameters())
+        kind, prefix = type(part), path and f"{path}."
+        if part._state_dict_hooks or any(
+            getattr(kind, name) is not getattr(nn.Module, name) for name in _STATE_METHODS
+        ):
+            return None
+        for name, each in (*part._parameters.items(), *part._buffers.items()):
+            if each is not None and name not in part._non_persistent_buffers_set:
+                found[prefix + name] = each
+    return found
 
 
-def _loose_part(item: Stateful) -> Any:
-    """What may change outside an optimiser's step."""
-    if isinstance(item, torch.optim.Optimizer):
-        return [{k: v for k, v in group.items() if k != "params"} for group in item.param_groups]
-    return item.state_dict()
+def _to_copy(
+    tensors: list[Tensor], in_place: set[int], objects: Mapping[str, Any]
+) -> dict[int, Tensor]:
+    """The smallest of the tensors that are neither weights nor moments, by their number."""
+    parameters = {each.data_ptr() for each in per_rank.parameters_of(objects)}
+    sizes = [
+        (each.nbytes, number)
+        for number, each in enumerate(tensors)
+        if id(each) not in in_place
+        and checksums.is_plain(each)
+        and each.data_ptr() not in parameters
+    ]
+    chosen, room = {}, _COPIED_BYTES
+    for size, number in sorted(sizes):
+        if (room := room - size) < 0:
+            break
+        chosen[number] = tensors[number]
+    return chosen
 
 
-def _corners(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """A view of each one's first element, by device."""
-    found: dict[torch.device, list[Tensor]] = {}
-    for each in tensors:
-        if each.numel():
-            found.setdefault(each.device, []).append(each.detach()[(0,) * each.ndim])
-    return list(found.values())
+def _copy(rest: bytes, tensors: Mapping[int, Tensor]) -> _Copy:
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for number, each in tensors.items():
+        by_device.setdefault(each.device, {})[number] = each
+    kinds = {
+        number: (str(each.dtype).removeprefix("torch."), list(each.shape))
+        for group in by_device.values()
+        for number, each in group.items()
+    }
+    parts = (list(map(checksums.flat_bytes, group.values())) for group in by_device.values())
+    return _Copy(rest, kinds, b"".join(checksums.to_host(torch.cat(each)) for each in parts))
+
+
+def _unpack(copy: _Copy) -> Iterator[tuple[int, Tensor]]:
+    start = 0
+    for number, (dtype, shape) in copy.tensors.items():
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+        end = start + tensor.nbytes
+        checksums.flat_bytes(tensor).numpy().data[:] = copy.content[start:end]
+        start = end
+        yield number, tensor
