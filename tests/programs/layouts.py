@@ -1,0 +1,113 @@
+"""On four ranks: save each way of dividing state, resume it in new objects, and compare a step."""
+
+import errno
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils._pytree import tree_map_only
+
+import hpcseq
+from hpcseq.worker import state, writer
+from hpcseq.worker.group import Peers
+
+hpcseq.join()
+peers = Peers()
+rank, stage = peers.rank, peers.rank // 2
+pairs = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "shard"))["shard"]
+
+
+class Counter:
+    def __init__(self):
+        self.count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, saved):
+        self.count = saved["count"]
+
+
+class GatheredOnRank0(Counter):
+    def state_dict(self):
+        return {} if rank else super().state_dict()
+
+
+def network(seed, layers=4):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(nn.Linear(6, 6) for _ in range(layers)))
+
+
+def with_adam(model, **more):
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1), **more}
+
+
+def zero():
+    model = network(0)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+    return {"model": model, "optimizer": optimizer}
+
+
+def local_optimizer():
+    model = network(rank)
+    return {"model": model, "optimizer": torch.optim.Adam(model[rank].parameters(), 0.1)}
+
+
+LAYOUTS = {
+    "replicas": lambda: with_adam(network(0)),
+    "gathered_on_rank_0": lambda: with_adam(network(0), gathered=GatheredOnRank0()),
+    "buffers": lambda: with_adam(network(0).append(nn.BatchNorm1d(6)), counter=Counter()),
+    "stages": lambda: with_adam(network(stage)),
+    "uneven_stages": lambda: with_adam(network(rank, layers=rank + 1)),
+    "sharded_replicas": lambda: with_adam(fully_shard(network(0), mesh=pairs)),
+    "sharded_stages": lambda: with_adam(fully_shard(network(stage), mesh=pairs)),
+    "one_sharded_stage": lambda: with_adam(
+        fully_shard(network(1), mesh=pairs) if stage else network(0)
+    ),
+    "zero": zero,
+    "local_optimizer": local_optimizer,
+}
+
+
+def step(model, optimizer, counter=None, gathered=None):
+    """Return the state after it, with each DTensor as this rank's shard."""
+    model.zero_grad()
+    model(torch.arange(18.0).view(3, 6).sin()).square().sum().backward()
+    optimizer.step()
+    if counter:
+        counter.count += rank
+        model[-1](torch.arange(18.0).view(3, 6) * rank)
+    if gathered:
+        gathered.count += 1
+    states = [state.of(model), state.of(optimizer), (counter or gathered or Counter()).count]
+    return tree_map_only(torch.Tensor, lambda t: getattr(t, "_local_tensor", t).tolist(), states)
+
+
+def begin(objects, folder):
+    folder.mkdir(exist_ok=True)
+    return writer.Writer(objects, peers).begin(folder, {})
+
+
+for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (0, "-in-the-background")]:
+    writer._LARGE_BYTES = large_bytes
+    for name, build in LAYOUTS.items():
+        first, resumed, folder = build(), build(), Path(name + suffix)
+        step(**first)
+        remainder = begin(first, folder)
+        expected = step(**first) if suffix else None
+        remainder.write()
+        expected = expected or step(**first)
+        dist.barrier()
+        state.load(resumed, folder, peers)
+        assert step(**resumed) == expected, folder
+
+    # If one rank cannot write its part, rank 0 must not commit the rest.
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "")) if rank == 2 else state.write
+    with mock.patch.object(state, "write", full), pytest.raises(OSError, match="No space"):
+        begin(LAYOUTS["stages"](), Path("full" + suffix)).write()
