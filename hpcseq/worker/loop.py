@@ -206,7 +206,7 @@ class Loop:
             exactness.report(exactness.TOP_LEFT_EARLY)
 
     def _digest_objects(self) -> int:
-        return digest([item.state_dict() for item in self._objects.values()], with_versions=True)
+        return digest(list(map(state.of, self._objects.values())), with_versions=True)
 
     def _end_epoch(self) -> None:
         if self._repeated_top:

@@ -62,7 +62,7 @@ class Rescue:
         self._boundary: Boundary | None = None
         self._marked: Moment | None = None
         self._is_updating = False
-        self._updated: set[int] = set()  # the optimisers that have done so in this step
+        self._updated_in: dict[int, int] = {}  # the step of each optimiser's last update
         self._steps, self._has_differed, self._has_warned = 0, False, False
         for item in optimizers(objects):
             item.register_step_pre_hook(partial(self._before_update, id(item)))
@@ -71,10 +71,9 @@ class Rescue:
         """A step has ended. Every rank calls it."""
         # Checkpoints hold no gradients, so a step that leaves some to the next is not whole.
         is_whole = not any(
-            id(item) not in self._updated and _has_gradients(item)
+            self._updated_in.get(id(item)) != self._pacer.step and _has_gradients(item)
             for item in optimizers(self._objects)
         )
-        self._updated.clear()
         boundary = self._boundary
         if is_whole or not boundary:
             boundary = Boundary(self._objects, boundary)
@@ -101,7 +100,7 @@ class Rescue:
             )
 
     def _before_update(self, optimizer_id: int, *_: object) -> None:
-        self._updated.add(optimizer_id)
+        self._updated_in[optimizer_id] = self._pacer.step
         if self._is_updating:
             return
         self._keep(None)

@@ -10,10 +10,9 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_with_pat
 
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import SHARDS_DIR, RankIndex, rank_file
-from hpcseq.worker import per_rank, zero
+from hpcseq.worker import exactness, per_rank, zero
 from hpcseq.worker.group import Peers
 from hpcseq.worker.mapped_file import MappedFile
-from hpcseq.worker.warnings import report
 
 
 class Stateful(Protocol):
@@ -100,10 +99,9 @@ def _for_another_size(
             states[name] = states[name] | {"state": parts}
     lost = [name for name in objects if saved.owners(name) and name not in zeros]
     if lost and peers.rank == 0:
-        report(
-            "not_exact",
+        exactness.report(
             f"the state of {' and '.join(lost)} differed between the {index.size} ranks that "
-            f"saved it, and all {peers.size} go on with rank 0's",
+            f"saved it, and all {peers.size} go on with rank 0's"
         )
     return states
 

@@ -38,13 +38,14 @@ def trained():
     model.register_buffer("bank", torch.randn(1000, 300))
     model.register_buffer("cache", torch.randn(1000, 300), persistent=False)
     optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.1))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(sum(each.sum() for each in model.parameters())).backward()
     optimizer.step()
     return {
         "model": model,
         "optimizer": optimizer,
-        "schedule": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        "schedule": schedule,
         "scaler": scaler,
         "average": AveragedModel(model[0]),
         "counting": nn.Sequential(Counting()),

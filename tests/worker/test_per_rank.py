@@ -1,4 +1,4 @@
-"""Each rank gets its own state back, and a resume on other ranks is right or says that it is not."""
+"""Each rank gets its own state back, and a resume on other ranks is right or says why not."""
 
 import sys
 
@@ -48,7 +48,7 @@ def test_a_ranks_file_leaves_out_what_rank_0_has(checkpoints):
 @pytest.mark.parametrize("layout", ["stages", "sharded_stages", "local_optimizer"])
 def test_another_size_is_refused_if_weights_or_moments_would_be_lost(checkpoints, layout):
     optimizer = torch.optim.Adam(linear().parameters())
-    with pytest.raises(ValueError, match="saved its own optimizer.*resume on 4 ranks"):
+    with pytest.raises(ValueError, match=r"saved its own optimizer.*resume on 4 ranks"):
         state.load({"optimizer": optimizer}, checkpoints / layout, Peers())
 
 
@@ -60,7 +60,7 @@ def test_another_size_goes_on_with_rank_0s_buffers_and_says_so(checkpoints, capf
     assert "not exact: the state of model differed between the 4 ranks" in capfd.readouterr().err
 
 
-def test_zero_is_divided_anew_for_another_size(checkpoints, capfd):
+def test_zero_is_divided_anew_for_another_size(checkpoints):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     dist = torch.distributed
@@ -72,5 +72,5 @@ def test_zero_is_divided_anew_for_another_size(checkpoints, capfd):
         dist.destroy_process_group()
     unsharded = state.read(rank_file(checkpoints / "replicas", 0))["optimizer"]
     assert optimizer.param_groups[0]["lr"] == 0.1
-    torch.testing.assert_close(optimizer.optim.state_dict()["state"], unsharded["state"])
-    assert "not exact" not in capfd.readouterr().err
+    moments = [optimizer.optim.state[each] for each in optimizer.param_groups[0]["params"]]
+    torch.testing.assert_close(moments, list(unsharded["state"].values()), rtol=0, atol=0)

@@ -72,6 +72,62 @@ def test_only_a_whole_step_is_saved(user):
     assert curve(run) == curve(user.run(*TWO, *python(REPLICATED)))
 
 
+# Each rank has its own statistics and counter, and two steps make an update.
+UNEQUAL = """
+import os, sys, torch, torch.distributed as dist, hpcseq
+from torch import nn
+
+class Counter(nn.Module):
+    count = 0
+    def get_extra_state(self): return self.count
+    def set_extra_state(self, count): self.count = count
+
+hpcseq.join()
+rank = dist.get_rank()
+torch.manual_seed(rank if "stages" in sys.argv else 0)
+model, counter = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), Counter()
+optimizer = torch.optim.Adam(model.parameters(), 0.1)
+
+def act(moment):
+    if f"{os.environ['HPCSEQ_ATTEMPT']}:{rank}:{step}:{moment}" in sys.argv:
+        os.kill(os.getpid(), 9)
+
+objects = {"model": model, "counter": counter, "optimizer": optimizer}
+loop = hpcseq.Loop(**objects, replicated=True, randomness=False)
+for step in loop.steps(12):
+    counter.count += rank + 1
+    model(torch.arange(32.0).view(8, 4).mul(step + rank).sin()).pow(3).mean().backward()
+    act("early")
+    dist.barrier()
+    if step % 2 == 0:
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+    total = model[0].weight.sum().detach() + model[1].running_mean.sum() + counter.count
+    dist.all_reduce(total)
+    act("last")
+    loop.log(total=total)
+"""
+
+
+def test_a_survivor_saves_each_ranks_own_state_or_nothing(user):
+    plan = [
+        "1:0:3:early",
+        "2:1:6:early",  # the gradients of step 5 cannot be saved
+        "3:1:8:last",  # its statistics at the step's end die with it
+    ]
+    run = user.run(*TWO, *python(UNEQUAL), *plan)
+    assert resumed_from(user, run) == [2, 4, 4]
+    assert curve(run) == curve(user.run(*TWO, *python(UNEQUAL)))
+
+
+def test_a_survivor_does_not_save_its_weights_for_a_rank_that_had_others(user):
+    run = user.run(*TWO, "checkpoint.every=4", *python(UNEQUAL), "stages", "1:1:7:early")
+    assert resumed_from(user, run) == [4]
+    assert "drop replicated=True" in user("logs", run["id"], "--attempt", 1).stdout
+
+
 def test_a_survivor_that_cannot_save_is_given_up_on(user):
     stuck = "model.register_state_dict_pre_hook(lambda *_: step == 7 and threading.Event().wait())"
     source = REPLICATED.replace("def act", f"{stuck}\ndef act")
