@@ -8,6 +8,7 @@ import re
 import signal
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
 import msgspec
@@ -16,10 +17,11 @@ from msgspec import Struct
 from hpcseq.runs.warnings import Kind
 from hpcseq.supervise.last_words import LastWords
 
-SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
 CRASHED_LATE = "as Python shut down"
 KILLED_UNSEEN = "was killed, though the command around it exited"
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+_MAX_SCRIPT = 1 << 20
 _EPILOGUE_S = 10  # a script that goes on for longer after a Python has other work to do
 
 
@@ -84,6 +86,8 @@ def read(folder: Path, leader: int, running: Collection[int]) -> list[Python]:
             python.is_running = python.pid in running
             if python.pid == leader:
                 python.nested, python.detached, python.parents = False, False, []
+            elif not python.parents:  # it has left the rank's session, as a daemon does
+                python.detached, python.parents = True, [""]
             python.terminated = file.with_suffix(".sigterm").stat().st_size > 0
     return sorted((p for p in pythons if p.trains or not p.nested), key=lambda p: p.began)
 
@@ -102,7 +106,7 @@ def interpret(
         if python.trains and python.is_running and python.ended is None and not code:
             return Exit(1, summary=f"its script ended while {python.name} was still training")
     last = next((python for python in reversed(pythons) if not python.nested), None)
-    if last and (crash := _crash(code)) and _crashed_on_its_way_out(code, last, words):
+    if last and (crash := _crash(code)) and _crashed_on_its_way_out(code, last, words, script):
         return _after_its_end(crash, last, script)
     if not code:
         ignored = _ignored_failure(wrapped)
@@ -152,10 +156,10 @@ def _ended_the_work(failed: Python, pythons: Sequence[Python], now: float) -> bo
 
 def _was_retried(failed: Python, pythons: Sequence[Python]) -> bool:
     """Whether the script ran it again, as in `until python train.py; do sleep 1; done`."""
-    return any(
-        python.began > failed.began and python.words == failed.words and not python.is_inline
-        for python in pythons
-    )
+    later = [python for python in pythons if python.began > failed.began]
+    if failed.trains:  # a run has one loop, so a later one resumed it
+        return any(python.trains for python in later)
+    return not failed.is_inline and any(python.words == failed.words for python in later)
 
 
 def _killed(code: int, python: Python, words: LastWords) -> Exit:
@@ -174,10 +178,10 @@ def _crash(code: int) -> signal.Signals | None:
     return next((signum for signum in _CRASHES if code in (-signum, 128 + signum)), None)
 
 
-def _crashed_on_its_way_out(code: int, python: Python, words: LastWords) -> bool:
+def _crashed_on_its_way_out(code: int, python: Python, words: LastWords, script: str) -> bool:
     if python.ended is None or python.has_children or python.status == code:
         return False
-    if not any(name in SHELLS for name in python.parents):
+    if not _shells_around(python, script):
         return True
     # A later command may have crashed. bash names the process, and faulthandler only a Python.
     is_named = f" {python.pid} " in words.output.rpartition("\n")[2]
@@ -191,10 +195,15 @@ def _after_its_end(crash: signal.Signals, python: Python, script: str) -> Exit:
     died = f"{python.name} ran to its end, and died of {crash.name} {CRASHED_LATE}"
     if python.status is None:
         return Exit(1, summary=f"{died}; its status is lost unless it exits through sys.exit")
-    shells = sum(name in SHELLS for name in python.parents)
+    shells = _shells_around(python, script)
     if shells > 1 or (shells and not _is_last_command(python.name, script)):
         return Exit(1, summary=f"{died}; that ended its script, which may have had more to do")
     return Exit(0, warnings={"bad_exit": died})
+
+
+def _shells_around(python: Python, script: str) -> int:
+    seen = sum(name in _SHELLS for name in python.parents)
+    return seen or int(bool(script and python.parents))  # a container may hide the script's
 
 
 def _is_last_command(name: str, script: str) -> bool:
@@ -215,11 +224,19 @@ def _ignored_failure(wrapped: Sequence[Python]) -> str:
 
 
 def script_of(command: Sequence[str], cwd: str) -> str:
-    """Return the text of the shell script that a command runs, or "" if none can be read."""
-    for index, word in enumerate(command):
-        if re.fullmatch(r"-[a-z]*c", word):
-            return "".join(command[index + 1 : index + 2])
-        with suppress(OSError, ValueError):
-            if Path(word).name not in SHELLS:
-                return Path(cwd, word).read_text()
+    """Return the text of the shell script that a command runs, or "" if it runs none."""
+
+    def text_of(word: str) -> str:
+        with suppress(OSError), Path(cwd, word).open(errors="replace") as file:
+            if len(text := file.read(_MAX_SCRIPT)) < _MAX_SCRIPT:
+                return text
+        return ""
+
+    words = list(dropwhile(lambda word: Path(word).name not in _SHELLS, command))
+    if not words:
+        text = text_of(command[0]) if command else ""
+        return text if re.match(r"#!.*sh\b", text) else ""
+    for word, following in pairwise([*words[1:], ""]):
+        if text := following if re.fullmatch(r"-[a-z]*c", word) else text_of(word):
+            return text
     return ""

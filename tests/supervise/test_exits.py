@@ -1,12 +1,14 @@
 """A rank's exit status may mislead: scripts drop it, and a crash at shutdown replaces it."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from hpcseq.supervise import exits, last_words
 from hpcseq.supervise.blame import blame
@@ -166,6 +168,30 @@ def test_a_crash_at_shutdown_is_forgiven_only_if_all_the_work_is_done(end_of, sc
 )
 def test_a_handled_traceback_is_not_blamed_for_what_follows(end_of, script, expected):
     check(end_of(script)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("command", "text"),
+    [
+        ("bash -eu job.sh data", "#!/bin/sh\ntrue"),
+        ("uv run /bin/sh -ec false job.sh", "false"),
+        ("./job.sh data", "#!/bin/sh\ntrue"),
+        ("./data job.sh", ""),
+        ("python job.sh", ""),
+        ("", ""),
+    ],
+)
+def test_the_script_of_a_command_is_found(tmp_path, command, text):
+    (tmp_path / "job.sh").write_text("#!/bin/sh\ntrue")
+    (tmp_path / "data").write_bytes(b"\xff")
+    assert exits.script_of(command.split(), str(tmp_path)) == text
+
+
+def test_a_later_loop_makes_up_for_one_that_was_killed():
+    killed = exits.Python(2, ["train.py"], 0, ["python3"], nested=True, trains=True)
+    again = replace(killed, words=["train.py", "--resume"], began=1, ended=2, status=0)
+    assert exits.interpret(0, [killed], last_words.LastWords(), 2).code == -signal.SIGKILL
+    assert exits.interpret(0, [killed, again], last_words.LastWords(), 2).code == 0
 
 
 def test_only_an_uncaught_exception_sets_a_deadline_for_the_exit(user):
