@@ -181,7 +181,8 @@ def _crash(code: int) -> signal.Signals | None:
 def _crashed_on_its_way_out(code: int, python: Python, words: LastWords, script: str) -> bool:
     if python.ended is None or python.has_children or python.status == code:
         return False
-    if not _shells_around(python, script):
+    # A shell reports its command's signal as 128 + n, where `timeout` dies of the same.
+    if not _shells_around(python, script if code > 0 else ""):
         return True
     # A later command may have crashed. bash names the process, and faulthandler only a Python.
     is_named = f" {python.pid} " in words.output.rpartition("\n")[2]

@@ -60,7 +60,7 @@ def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
             set_handler(signal.SIGTERM, signal.SIG_DFL)  # its parent may want to terminate it
             _shield_if_loader_worker(os.getppid())
 
-    signal.signal = set_and_shield  # type: ignore[assignment]
+    signal.signal = set_and_shield
     os.register_at_fork(after_in_child=in_fork)
     if callable(signal.getsignal(stop_signal)) and not is_nested:  # as for KeyboardInterrupt
         shield()
