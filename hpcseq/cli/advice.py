@@ -4,7 +4,7 @@ import re
 
 from hpcseq.cli import output
 from hpcseq.launch import vanishing
-from hpcseq.runs import files
+from hpcseq.runs import files, unwritable
 from hpcseq.runs.records import Cause, Decision, Failure
 from hpcseq.runs.run import Run
 from hpcseq.supervise import checks, exits, settle
@@ -41,6 +41,8 @@ def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) ->
         tip = f"delete files on the disk of {run.dir.parent}: it has no inodes left (see `df -i`)"
     elif free_mb < checks.MIN_FREE_MB or "No space left" in failure.message:
         tip = f"make room: the disk of {run.dir.parent} has {free_mb} MB free"
+    elif failure.message.startswith(unwritable.COMPLAINT):
+        tip = "check that the root is mounted writable, and its permissions"
     elif failure.message.startswith("cluster.setup"):
         tip = "mend that command, or end it with `|| true` if it may fail"
     elif failure.message.startswith(vanishing.ORPHANED):

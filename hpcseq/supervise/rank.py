@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 
 from hpcseq.config.schema import Config
-from hpcseq.runs import keepsakes, pulse
+from hpcseq.runs import keepsakes, pulse, unwritable
 from hpcseq.runs.pulse import Duties, Phase, Pulse, Scratch
 from hpcseq.supervise import exits, flight_recorder, last_words, wire
 from hpcseq.supervise.clock import TICK_S, AwakeClock
@@ -49,7 +49,7 @@ class RankProcess:
             variables["HPCSEQ_STOP_SIGNAL"] = str(signum.value)  # for `startup/hpcseq_shield.py`
         first_lines = "".join(f"hpcseq: warning: {text}\n" for text in warnings)
         try:
-            await asyncio.to_thread(self._log.write_text, first_lines)
+            await asyncio.to_thread(unwritable.retry, lambda: self._log.write_text(first_lines))
             self.pid = await self._starter.start(variables, self._log)
         except OSError:
             self._family.dismiss_guard()
