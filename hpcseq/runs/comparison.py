@@ -122,7 +122,8 @@ def _compare_files(first: Run, second: Run) -> dict[str, bool]:
     """For each file of weights that the program wrote, whether it is the same in both."""
     found = {}
     own = [first.checkpoints.path(step) for step in first.checkpoints.steps()]
-    for name in _weight_files(first.dir, {*own, first.kept_dir}):
+    own += [first.kept_dir(attempt.number) for attempt in first.attempts()]
+    for name in _weight_files(first.dir, set(own)):
         is_in_both = files.exists(second.dir / name)
         # Below the top, a program's rotation may have left checkpoints of other steps.
         if (is_in_both or os.sep not in name) and (weights := _weights(first.dir / name)):
