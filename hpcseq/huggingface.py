@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcseq.runs import files
-from hpcseq.worker import context, loader_workers
+from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.group import Peers
 from hpcseq.worker.pacer import Pacer, newest_checkpoint
 
@@ -35,6 +35,9 @@ class HpcseqCallback(TrainerCallback):
         self._peers = Peers()
         self._pacer = Pacer(self._peers, state.global_step)
         self._pacer.start(state.max_steps)
+        if (run := context.run()) and state.global_step and self._peers.rank == 0:
+            folder = run.checkpoints.path(state.global_step)
+            _check_exactness(args, state, folder)
 
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
@@ -42,8 +45,12 @@ class HpcseqCallback(TrainerCallback):
         assert self._pacer
         self._pacer.begin_step(state.global_step)
         is_due = self._pacer.end_step()
-        # Resumed from its last step, the trainer would take one more. Let it finish instead.
-        if state.global_step >= state.max_steps:
+        if _is_last(state):
+            # Resumed from its last step, the trainer may take one more. So that step is saved only
+            # to make up for a save that failed.
+            self._wants_save = self._pacer.has_failed_to_save()
+            self._is_ours_alone = not control.should_save
+            control.should_save |= self._wants_save
             return
         self._wants_save = is_due and context.run() is not None
         if self._pacer.must_stop:  # it evaluates before it saves, and there may be no time for both
@@ -59,12 +66,14 @@ class HpcseqCallback(TrainerCallback):
         self._wants_save = False
         saved = Path(args.output_dir or ".", f"checkpoint-{state.global_step}")
         is_first = self._peers.rank == 0
-        self._pacer.save(lambda folder: _link_tree(saved, folder) if is_first else None)
+        is_last = _is_last(state)
+        self._pacer.save(lambda folder: _link_tree(saved, folder) if is_first else None, is_last)
         # The trainer may count on that folder as its best, or as the one that its limit spared.
         is_needed = args.save_total_limit or Path(state.best_model_checkpoint or "") == saved
         if is_first and self._is_ours_alone and not is_needed:
             shutil.rmtree(saved, ignore_errors=True)
-        self._pacer.go_on()
+        if not is_last:
+            self._pacer.go_on()
 
     def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self._pacer:
@@ -77,6 +86,19 @@ class HpcseqCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._pacer
         self._pacer.finish()
+
+
+def _is_last(state: TrainerState) -> bool:
+    return state.global_step >= state.max_steps
+
+
+def _check_exactness(args: Any, state: TrainerState, folder: Path) -> None:
+    if (ranks := len([*folder.glob("rng_state*.pth")])) not in (0, args.world_size):
+        exactness.report(exactness.other_ranks(ranks, args.world_size))
+    if args.ignore_data_skip:
+        exactness.report("with ignore_data_skip, the trainer reads its epoch from the start again")
+    if _is_last(state):
+        exactness.report("resumed from its last step, the trainer may take one more")
 
 
 def _link_tree(source: Path, folder: Path) -> None:

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hpcseq.worker import loader_workers
+from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.group import Peers
 from hpcseq.worker.pacer import Pacer, newest_checkpoint
 
@@ -14,6 +14,10 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; run `pip install lightning`") from None
 
 _FILE = "lightning.ckpt"
+_NOT_EXACT = (
+    "Lightning restores neither the random generators nor a plain DataLoader's place in its "
+    "epoch; a program that depends on either resumes exactly only with hpcseq.Loop"
+)
 
 
 class HpcseqCallback(Callback):
@@ -29,6 +33,8 @@ class HpcseqCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
         self._pacer = Pacer(Peers(), trainer.global_step)
+        if trainer.global_step and trainer.is_global_zero and context.run():
+            exactness.report(_NOT_EXACT)
         # This replaces Lightning's own SIGTERM handler, which starts a collective of its own.
         total = trainer.estimated_stepping_batches
         self._pacer.start(int(total) if 0 < total < math.inf else None)
@@ -49,6 +55,7 @@ class HpcseqCallback(Callback):
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if pacer := self._pacer:
             pacer.log(trainer.callback_metrics)
+            pacer.note_change()  # the last epoch's end came after the last step
             pacer.save(lambda folder: _save(trainer, folder), is_last=True)
             pacer.finish()
 

@@ -152,7 +152,7 @@ class Pacer:
 
         self.best = self.peers.from_first(self.best)
         replaces = self.step == self._saved_step
-        is_saved = replaces and not (saver.has_failed_late() or self._has_changed)
+        is_saved = replaces and not (saver.has_failed() or self._has_changed)
         for pause_s in (0, *_LAST_SAVE_PAUSES_S) if is_last else (0,):
             if not is_saved:
                 time.sleep(pause_s)
@@ -162,6 +162,10 @@ class Pacer:
         elif is_last and self.peers.from_first(not _keeper_knows_of_failed_save(self._run)):
             raise OSError(saver.failure or "could not write the last checkpoint")
         self._stepping_since = time.monotonic()
+
+    def has_failed_to_save(self) -> bool:
+        """Whether the latest try at a checkpoint failed."""
+        return self._saver is not None and self._saver.has_failed()
 
     def mend_metrics(self, row: Mapping[str, float]) -> None:
         """Log the resumed step's values, if rank 0 died before it could."""

@@ -76,7 +76,6 @@ class Saver:
         A failure is recorded as the warning `cannot_save`, until a later save succeeds.
         """
         self.finish()
-        self._has_failed = False
         began, is_first = time.monotonic(), self._peers.rank == 0
         staging, checkpoints = context.staging_dir(self._run), self._run.checkpoints
         draft, remainder = checkpoints.draft(step, staging), Remainder()
@@ -118,7 +117,7 @@ class Saver:
             self._pending = self._thread.submit(succeeds, commit)
         elif not has_failed:
             has_failed = self._peers.any(not succeeds(commit))
-        self._saved_at = time.monotonic()
+        self._has_failed, self._saved_at = has_failed, time.monotonic()
         self._stall_s = self._saved_at - began
         return not has_failed
 
@@ -128,8 +127,8 @@ class Saver:
             self._has_failed = not pending.result()
             self._pending = None
 
-    def has_failed_late(self) -> bool:
-        """Whether the last checkpoint, which `save` left to the background, came to nothing."""
+    def has_failed(self) -> bool:
+        """Whether the latest save failed, at once or in the background. Waits for its end."""
         self.finish()
         return self._peers.any(self._has_failed)
 
