@@ -27,6 +27,10 @@ TOP_LEFT_EARLY = (
     "the code at the top of the resumed epoch ran again, and this time did not reach "
     "loop.batches(); decide on stopping at the end of an epoch"
 )
+OWN_ITERATOR = (
+    "the steps read a DataLoader that has started over; loop with loop.epochs() and "
+    "loop.batches(), or give the Loop a loader that has a state_dict"
+)
 _GRADIENTS = (
     "the checkpoint's step made no update, and its gradients were not saved; with gradient "
     "accumulation, make each step a whole update"

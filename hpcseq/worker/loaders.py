@@ -1,10 +1,15 @@
 """What can be known of a loader from outside."""
 
+import gc
+from collections import Counter
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, dataloader
+
+from hpcseq.worker import randomness
 
 
 def parts(loader: object) -> list[Any]:
@@ -41,5 +46,71 @@ def may_remember_draws(loader: Any) -> bool:
         return type(loader) not in (list, tuple, range, torch.Tensor)
     if isinstance(loader.dataset, IterableDataset):
         return not loader.num_workers
-    samplers = (part for part in parts(loader)[2:] if part is not None)
-    return not all(type(each).__module__.startswith("torch.") for each in samplers)
+    return not _has_stock_order(loader.dataset, loader._index_sampler)
+
+
+def batches_read() -> int:
+    """The most batches taken from any open iterator of a plain `DataLoader` with torch's samplers.
+
+    Such an iterator can only have begun at the start of its data.
+    """
+    iterators = _live(
+        dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+    )
+    counts = (
+        each._num_yielded
+        for each in iterators
+        if _has_stock_order(each._dataset, each._index_sampler)
+        and each._num_yielded < (length(each) or 0)
+    )
+    return max(counts, default=0)
+
+
+def _has_stock_order(dataset: object, sampler: object) -> bool:
+    samplers = (sampler, getattr(sampler, "sampler", sampler))
+    is_stock = all(type(each).__module__.startswith("torch.") for each in samplers)
+    return is_stock and not isinstance(dataset, IterableDataset)
+
+
+def _live(*kinds: type) -> list[Any]:
+    """Every instance of exactly these classes. The search takes some tens of milliseconds."""
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+class PersistentWorkers:
+    """The program's loaders with persistent workers, such as one for validation.
+
+    Such a loader draws a seed from torch's global generator only when it is first read. After a
+    resume it would draw once more than in the undisturbed run.
+    """
+
+    def __init__(self) -> None:
+        self._loaders: WeakSet[DataLoader[Any]] = WeakSet()
+
+    def find(self) -> None:
+        self._loaders.update(
+            each for each in _live(DataLoader) if getattr(each, "persistent_workers", False)
+        )
+
+    def started(self) -> list[str]:
+        return sorted(_name(each) for each in self._loaders if each._iterator is not None)
+
+    def start(self, names: list[str]) -> None:
+        """Start those that were `started`, and leave the global generators as they are."""
+        if not (missing := Counter(names) - Counter(self.started())):
+            return
+        now = randomness.capture()
+        for loader in self._loaders:
+            if loader._iterator is None and missing[_name(loader)] > 0:
+                missing[_name(loader)] -= 1
+                own = [(each, each.get_state()) for each in generators(loader)]
+                iter(loader)
+                for generator, state in own:
+                    generator.set_state(state)
+        randomness.restore(now)
+
+
+def _name(loader: DataLoader[Any]) -> str:
+    """What tells a loader from the others, in the next process too."""
+    kinds = " ".join(type(part).__name__ for part in parts(loader))
+    return f"{kinds} {length(loader.dataset)} {loader.batch_size}"

@@ -59,6 +59,8 @@ class Loop:
         self._accumulation = exactness.Accumulation(objects.values())
         self._next_batch = exactness.NextBatch(None if self._peers.rank else context.run())
         self._is_just_saved = False
+        self._persistent = loaders.PersistentWorkers()
+        self._started_before: list[str] = []  # of those, at the checkpoint
         loader_workers.shield()
         folder = self._peers.from_first(None if self._peers.rank else newest_checkpoint())
         self._checkpoint: Path | None = folder
@@ -84,9 +86,15 @@ class Loop:
     def steps(self, total: int) -> Iterator[int]:
         """Count from where the run stands up to `total`. Asked to stop, save and exit."""
         with self._running(total):
+            # A program that has read on before the loop is finding its place by itself.
+            checks_loaders = (
+                self._is_resumed and self._keeps_randomness and loaders.batches_read() <= 1
+            )
             while self.step < total:
                 self._pacer.begin_step(self.step + 1)
                 yield self.step
+                if checks_loaders and self.step == self._first_step and loaders.batches_read():
+                    exactness.report(exactness.OWN_ITERATOR)
                 self._end_step()
 
     def epochs(self, total: int) -> Iterator[int]:
@@ -112,6 +120,8 @@ class Loop:
             self._pacer.alarm.duties.remove(self._rescue.save)
             self._rescue = None
         batches = self._position.batches(loader, self.beat, is_resumed, self._peers.size)
+        if is_resumed:
+            self._persistent.start(self._started_before)
         with closing(batches):
             for batch in batches:
                 self._inspect(batch)
@@ -167,6 +177,12 @@ class Loop:
 
     @contextmanager
     def _running(self, total: int | None) -> Iterator[None]:
+        if self._keeps_randomness and context.run():
+            self._persistent.find()
+        position = self._position
+        self._persistent.start(
+            position.started_at_top if position.is_within_epoch else self._started_before
+        )
         if self._random_state:
             generators.restore(self._random_state)
             self._random_state = None
@@ -188,6 +204,7 @@ class Loop:
             atexit.register(self._report_left_top)
         else:
             position.random_at_top = generators.capture()
+            position.started_at_top = self._persistent.started()
 
     def _undo_top(self, top: _RepeatedTop) -> None:
         """The checkpoint holds what the top of this epoch did, so it must not count twice."""
@@ -250,7 +267,8 @@ class Loop:
 
     def _own_state(self) -> dict[str, Any]:
         random = generators.capture() if self._keeps_randomness else None
-        return {"random": random, "position": self._position.without_draws(self._loader)}
+        position = self._position.without_draws(self._loader)
+        return {"random": random, "position": position, "started": self._persistent.started()}
 
     def _write(self, folder: Path) -> Remainder:
         position = deepcopy(vars(self._position))
@@ -271,6 +289,7 @@ class Loop:
         if rank < len(ranks):
             self._random_state = ranks[rank]["random"]
         self._position = position = Position(**ranks[rank % len(ranks)]["position"])
+        self._started_before = ranks[rank % len(ranks)].get("started", [])
         self._is_resumed = True
         if len(ranks) != size:
             position.loader_state, position.digests, position.draws = None, {}, {}

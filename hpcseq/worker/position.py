@@ -25,7 +25,8 @@ class Position:
     length: int | None = None  # of this epoch, if the loader knows it
     # The global generators before the code at the top of this epoch. Empty between epochs.
     random_at_top: randomness.State = field(default_factory=dict)
-    random: randomness.State = field(default_factory=dict)  # and after it, as the loader opened
+    started_at_top: list[str] = field(default_factory=list)  # see loaders.PersistentWorkers
+    random: randomness.State = field(default_factory=dict)  # global, as the loader was opened
     # The loader's own generators as this epoch began, or between epochs as the last one ended.
     generators: list[bytes] = field(default_factory=list)
     loader_state: Any = None  # of a loader that keeps its own
@@ -41,14 +42,14 @@ class Position:
     def batches(
         self, loader: Iterable[Item], beat: Callable[[], None], is_resumed: bool, ranks: int
     ) -> Generator[Item, None, None]:
-        """Yield the rest of this epoch."""
+        """Open the loader, and return the rest of this epoch."""
         for part in loaders.parts(loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
         room = MAX_DRAWS_BYTES // ranks
-        for batch in self._resume(loader, beat, room) if is_resumed else self._open(loader, room):
-            self.taken += 1
-            yield batch
+        return self._count(
+            self._resume(loader, beat, room) if is_resumed else self._open(loader, room)
+        )
 
     def next_epoch(self, loader: object) -> None:
         self.epoch, self.taken, self.loader_state = self.epoch + 1, 0, None
@@ -67,6 +68,11 @@ class Position:
             "digests": {n: each for n, each in self.digests.items() if n < first_drawn},
             "draws": None if self.needs_draws(loader) else {},
         }
+
+    def _count(self, batches: Iterator[Item]) -> Generator[Item, None, None]:
+        for batch in batches:
+            self.taken += 1
+            yield batch
 
     def _open(self, loader: Iterable[Item], room: int) -> Iterator[Item]:
         self.length, self.random = loaders.length(loader), randomness.capture()

@@ -1,0 +1,71 @@
+"""A run is completed only with a last checkpoint, and that holds all that the loop did."""
+
+from pathlib import Path
+
+import pytest
+
+from hpcseq.runs import files
+from hpcseq.runs.checkpoints import Checkpoints
+from tests.harness import REPOSITORY, python, until
+
+# While the file `full` exists, no checkpoint fits, though a small file does.
+FILLING = """
+import os, resource, torch, faults, hpcseq
+
+def follow_the_disk():
+    limit = 10_000 if os.path.exists("full") else resource.RLIM_INFINITY
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+
+loop = hpcseq.Loop(model=torch.nn.Linear(100, 100))
+for step in loop.steps(7):
+    if step in (3, 5) and os.environ["HPCSEQ_ATTEMPT"] == "1":
+        open(f"at-{step}", "w").close()
+        faults.pause(until=lambda: os.path.exists(f"past-{step}"))
+    follow_the_disk()
+open("after-the-loop", "w").close()
+"""
+
+
+def test_a_failing_save_shows_until_one_succeeds_and_the_last_must_succeed(user):
+    user.env["PYTHONPATH"] = str(REPOSITORY / "tests/programs")
+    full = user.write("full", "")
+    run = user.start("checkpoint.every=2", *python(FILLING))
+    until((user.home / "at-3").exists)
+    assert "cannot save" in user("status", run["id"]).stdout
+    full.unlink()
+    user.write("past-3", "")
+    until((user.home / "at-5").exists)
+    assert "cannot save" not in user("status", run["id"]).stdout
+    full.touch()
+    user.write("past-5", "")
+    assert user.wait(run, code=1)["state"] == "failed"
+    assert "checkpoint of step 7: [Errno 27] File too large" in user.why(run)[0]["message"]
+    assert (user.home / "after-the-loop").exists()  # it might have saved the weights elsewhere
+    full.unlink()
+    assert "resuming from step 4" in user("resume", run["id"]).stdout
+    assert Checkpoints(Path(run["dir"], "checkpoints")).last_step() == 7
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_a_kill_while_a_checkpoint_is_replaced_leaves_one_of_the_two(
+    tmp_path, monkeypatch, renames
+):
+    checkpoints, move = Checkpoints(tmp_path / "checkpoints"), files.move
+    left = list(range(renames))
+
+    def save(text, staging):
+        (draft := checkpoints.draft(1, staging)).mkdir(parents=True)
+        (draft / "weights").write_text(text)
+        checkpoints.commit(1, staging, replaces=checkpoints.has(1))
+
+    def move_or_die(source, target):
+        if source.is_dir():
+            left.pop()
+        return move(source, target)
+
+    save("old", tmp_path / "first")
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        patch.setattr(files, "move", move_or_die)
+        save("new", tmp_path / "second")
+    assert checkpoints.newest_sound(tmp_path / "first") == 1
+    assert (checkpoints.path(1) / "weights").read_text() == ("new" if renames else "old")
