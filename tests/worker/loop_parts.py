@@ -1,9 +1,12 @@
 """Training loops built from parts, each attempt in a process of its own."""
 
+import multiprocessing
 import os
 import random
 import signal
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -15,7 +18,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import hpcseq.worker
+from hpcseq.runs.checkpoints import OBJECTS_FILE
+from hpcseq.runs.run import Run
 from hpcseq.worker import position
+from tests.harness import curve
 
 ROWS, BATCH, EPOCHS = 20, 4, 3
 STEPS = ROWS // BATCH * EPOCHS
@@ -45,6 +51,10 @@ INEXACT_DATA = [
     "endless shuffle buffer",
 ]
 PLACES = ["top", "step", "bottom"]
+NEVER = STEPS + 1
+IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # where a sync costs nothing
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload([__name__])
 
 
 @dataclass(frozen=True)
@@ -202,3 +212,27 @@ def train(parts, fault, folder, config):
         for rows in loop.batches(source()):
             step(rows)
         pass_through("bottom")
+
+
+def result(parts, faults, every):
+    """Run an attempt for each fault and a last one. Return the outcome, and the warnings."""
+    with TemporaryDirectory(dir=IN_MEMORY) as folder:
+        run, config = Run(Path(folder)), Path(folder, "config.yaml")
+        config.write_text(f"checkpoint: {{every: {every}}}")
+        for fault in [*faults, None]:
+            attempt = PROCESSES.Process(target=train, args=(parts, fault, run.dir, config))
+            attempt.start()
+            attempt.join()
+            assert attempt.exitcode in (0, -signal.SIGKILL, 128 + signal.SIGTERM)
+        assert attempt.exitcode == 0
+        saved = torch.load(run.checkpoints.path(STEPS) / OBJECTS_FILE)
+        best = run.checkpoints.best_as_of(STEPS)
+        assert not best or run.checkpoints.has(best)
+        outcome = plain(saved), best, curve({"dir": folder})
+        return outcome, [warning.text for warning in run.warnings.read()]
+
+
+def plain(state):
+    if isinstance(state, dict):
+        return {key: plain(each) for key, each in state.items()}
+    return state.tolist() if isinstance(state, torch.Tensor) else state

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpcseq.runs import files
+from hpcseq.runs.checkpoints import Checkpoints
 from hpcseq.worker.publishing import Publisher
 from tests.harness import python
 
@@ -39,10 +40,9 @@ def test_each_call_takes_effect_at_its_own_step(user):
     run = user.run("resources.procs_per_node=2", "checkpoint.keep=9", *python(CALLS))
     assert run["attempt"] == 1
     folder = Path(run["dir"])
-    best = {
-        int(each.parent.name): each.read_text() for each in folder.glob("checkpoints/*/best.txt")
-    }
-    assert best == {75: "75", 77: "75", 100: "100", 131: "131", 133: "131", 200: "131"}
+    checkpoints = Checkpoints(folder / "checkpoints")
+    best = {step: checkpoints.best_as_of(step) for step in checkpoints.steps()}
+    assert best == {75: 75, 77: 75, 100: 100, 131: 131, 133: 131, 200: 131}
     assert [(folder / name).read_text() for name in ("latest", "alone")] == ["0 200", "0"]
 
 
@@ -83,7 +83,7 @@ def test_rank_0s_file_stays_if_it_comes_just_before_anothers_rename(tmp_path, pu
     assert (tmp_path / "result").read_text() == "0"
 
 
-@pytest.mark.parametrize("ranks", permutations(range(2)))
+@pytest.mark.parametrize("ranks", [(0, 1), (1, 0)])
 def test_a_folder_gets_the_files_of_all_ranks(tmp_path, publish, ranks):
     for rank in ranks:
         publish(rank, "index", f"shard-{rank}")

@@ -1,51 +1,23 @@
 """A resume is exact, or says that it is not."""
 
-import multiprocessing
 import os
 import random
-from pathlib import Path
 from signal import SIGKILL, SIGTERM
-from tempfile import TemporaryDirectory
 
 import pytest
-import torch
 
-from hpcseq.runs.checkpoints import OBJECTS_FILE
-from hpcseq.runs.run import Run
-from tests.harness import curve, python
+from tests.harness import python
 from tests.worker import loop_parts
-from tests.worker.loop_parts import EXACT_DATA, INEXACT_DATA, PLACES, STEPS, Fault, Parts
-
-NEVER = STEPS + 1
-IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # where a sync costs nothing
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload([loop_parts.__name__, "pytest"])
-
-
-def result(parts, faults, every):
-    """Run an attempt for each fault and a last one. Return the outcome, and the warnings."""
-    with TemporaryDirectory(dir=IN_MEMORY) as folder:
-        run, config = Run(Path(folder)), Path(folder, "config.yaml")
-        config.write_text(f"checkpoint: {{every: {every}}}")
-        for fault in [*faults, None]:
-            attempt = PROCESSES.Process(
-                target=loop_parts.train, args=(parts, fault, run.dir, config)
-            )
-            attempt.start()
-            attempt.join()
-            assert attempt.exitcode in (0, -SIGKILL, 128 + SIGTERM)
-        assert attempt.exitcode == 0
-        saved = torch.load(run.checkpoints.path(STEPS) / OBJECTS_FILE)
-        best = run.checkpoints.best_as_of(STEPS)
-        assert not best or run.checkpoints.has(best)
-        outcome = plain(saved), best, curve({"dir": folder})
-        return outcome, [warning.text for warning in run.warnings.read()]
-
-
-def plain(state):
-    if isinstance(state, dict):
-        return {key: plain(each) for key, each in state.items()}
-    return state.tolist() if isinstance(state, torch.Tensor) else state
+from tests.worker.loop_parts import (
+    EXACT_DATA,
+    INEXACT_DATA,
+    NEVER,
+    PLACES,
+    STEPS,
+    Fault,
+    Parts,
+    result,
+)
 
 
 def scenario(seed):

@@ -1,12 +1,14 @@
 """A run is completed only with a last checkpoint, and that holds all that the loop did."""
 
 from pathlib import Path
+from signal import SIGTERM
 
 import pytest
 
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import Checkpoints
 from tests.harness import REPOSITORY, python, until
+from tests.worker.loop_parts import EPOCHS, NEVER, STEPS, Fault, Parts, result
 
 # While the file `full` exists, no checkpoint fits, though a small file does.
 FILLING = """
@@ -47,9 +49,7 @@ def test_a_failing_save_shows_until_one_succeeds_and_the_last_must_succeed(user)
 
 
 @pytest.mark.parametrize("renames", [0, 1, 2])
-def test_a_kill_while_a_checkpoint_is_replaced_leaves_one_of_the_two(
-    tmp_path, monkeypatch, renames
-):
+def test_a_kill_while_a_checkpoint_is_replaced_leaves_one(tmp_path, monkeypatch, renames):
     checkpoints, move = Checkpoints(tmp_path / "checkpoints"), files.move
     left = list(range(renames))
 
@@ -69,3 +69,10 @@ def test_a_kill_while_a_checkpoint_is_replaced_leaves_one_of_the_two(
         save("new", tmp_path / "second")
     assert checkpoints.newest_sound(tmp_path / "first") == 1
     assert (checkpoints.path(1) / "weights").read_text() == ("new" if renames else "old")
+
+
+def test_the_last_checkpoint_holds_the_last_epochs_end():
+    parts = Parts(averaging="bottom", validation="bottom")
+    (saved, *rest), _ = result(parts, [Fault("step", STEPS, SIGTERM)], 5)
+    assert saved["average"]["n_averaged"] == EPOCHS
+    assert (saved, *rest) == result(parts, [], NEVER)[0]
