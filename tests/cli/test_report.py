@@ -111,7 +111,7 @@ def test_goodput_counts_kept_steps_and_gpu_hours_count_all(user, copies):
     paces = [Pace(4, 0, 1000, 3, 1500), Pace(4, 2, 3000, 4, 800)]  # step 3 was taken twice
     for attempt, pace in zip(run.attempts(), paces, strict=True):
         attempt.started, attempt.ended, attempt.gpus = pace.began, pace.began + 1600, 8
-        run.save_attempt(attempt)
+        run.save_fenced_attempt(attempt)
         run.save_pace(attempt.number, pace)
     user("report", "-o", "page.html")
     report = Page(user.home / "page.html").report
