@@ -10,13 +10,16 @@ from typing import Literal, NamedTuple
 
 from hpcseq.runs import files
 
-Kind = Literal["not_exact", "cannot_save", "starts_over", "bad_exit", "stray_files"]
+Kind = Literal[
+    "not_exact", "cannot_save", "starts_over", "bad_exit", "ignored_failure", "stray_files"
+]
 
 _HEADINGS: dict[str, str] = {
     "not_exact": "not exact",
     "cannot_save": "cannot save",
     "starts_over": "seems to start over",
     "bad_exit": "failed on its way out",
+    "ignored_failure": "its script ignored a failure",
     "stray_files": "wrote into its code snapshot",
 }
 _MAX_BYTES = 2000
