@@ -74,6 +74,6 @@ def _text(value: object) -> str:
 
 
 def _number(value: Any) -> float | None:
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, OverflowError):
         return float(value)
     return None

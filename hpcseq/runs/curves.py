@@ -60,7 +60,7 @@ def numbers(row: Row) -> Iterator[tuple[str, float]]:
             if value is None:
                 yield name, math.nan
             elif isinstance(value, (float, int)):
-                yield name, value
+                yield name, value if abs(value) < _LARGEST else math.inf  # or an int overflows
 
 
 def thinned(points: Sequence[Point], limit: int) -> list[Point]:

@@ -146,5 +146,5 @@ def _parse(lines: Iterable[bytes]) -> Iterator[tuple[bytes, Row]]:
             row = _decode(line)
         except (msgspec.DecodeError, UnicodeDecodeError):  # torn by a node's death
             continue
-        if isinstance(row.get("step"), int):
+        if isinstance(step := row.get("step"), int) and abs(step) < 2**63:
             yield line, row

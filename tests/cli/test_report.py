@@ -192,3 +192,10 @@ def test_warnings_are_grouped_by_kind(user, copies):
     user("report", "-o", "page.html")
     [group] = Page(user.home / "page.html").report["warnings"]
     assert group == {"text": "not exact: </script> shares a generator", "runs": [1, 2]}
+
+
+def test_odd_rows_in_a_programs_own_metrics_break_no_command(user, copies):
+    rows = [{"step": 1, "time": "noon", "big": 10**400, "list": [1]}, {"step": 10**30, "loss": 1}]
+    copies[0].metrics_file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    user("report", "-o", "page.html", "--tensorboard", "board")
+    assert 1 in [run["step"] for run in user.json("status", "--sort", "big")]

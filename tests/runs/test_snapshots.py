@@ -1,4 +1,5 @@
 import shutil
+import sys
 
 import pytest
 
@@ -34,3 +35,27 @@ def test_links_that_loop_or_dangle_are_removed_when_the_code_is_submitted_again(
     store(user.home, "runs")
     assert not (stored.dir / "runs").exists()
     (stored.dir / "results").mkdir()
+
+
+WRITES_BESIDE_ITSELF = """
+import sys, time
+from pathlib import Path
+while not Path("go").exists():
+    time.sleep(0.05)
+out = Path(__file__).parent / "results"
+out.mkdir(exist_ok=True)
+(out / sys.argv[1]).write_text("weights")
+"""
+
+
+def test_the_last_run_of_a_snapshot_moves_results_to_the_project_and_each_says_where(user):
+    user.write("train.py", WRITES_BESIDE_ITSELF)
+    command = ["--", sys.executable, "train.py"]
+    first = user.start("name=first", *command, "a.pt")
+    last = user.start("name=last", "after=first", *command, "b.pt")
+    user.write("go", "")
+    [folder] = user.root.glob(".code/*")
+    assert f"moved results to {user.home}" in user.wait(last)["warnings"][0]
+    assert f"results in {folder}, to be moved" in user.status(first)["warnings"][0]
+    for results in (user.home / "results", folder / "results"):
+        assert sorted(file.name for file in results.iterdir()) == ["a.pt", "b.pt"]
