@@ -76,10 +76,15 @@ def _cancel_jobs(statuses: Sequence[Status]) -> None:
         with suppress(OSError):  # the job is cancelled all the same
             status.run.request_cancel(status.submission.number)
     # A job may have made way for a successor before it could see the mark.
-    moved = [status.run for status in statuses if status.run.submission() != status.submission]
-    successors = [s for s in Observer().look(moved) if _is_on_this_slurm(s) and s.is_stopping()]
+    moved = [status.run for status in statuses if _has_successor(status)]
+    successors = filter(_is_on_this_slurm, Observer().look(moved))
     with suppress(slurm.SlurmError):  # a successor also sees the mark when it starts
         slurm.cancel([status.job_id for status in successors if status.job_id])
+
+
+def _has_successor(status: Status) -> bool:
+    latest = status.run.submission()
+    return latest is not None and status.job_id in latest.earlier_jobs
 
 
 def wait(
