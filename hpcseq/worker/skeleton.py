@@ -10,7 +10,15 @@ from torch import Tensor
 
 def split(state: object) -> tuple[bytes, list[Tensor]]:
     """Return the pickle and the tensors themselves. Equal states give equal pickles."""
+    try:
+        return _split(state, has_memo=False)  # a memo records which objects happen to be the same
+    except (RecursionError, ValueError):  # but a cycle needs one
+        return _split(state, has_memo=True)
+
+
+def _split(state: object, has_memo: bool) -> tuple[bytes, list[Tensor]]:
     pickler = _Pickler(file := io.BytesIO())
+    pickler.fast = not has_memo
     pickler.dump(state)
     return file.getvalue(), pickler.tensors
 
@@ -33,7 +41,6 @@ class _TensorNumber:
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.fast = True  # no memo, which would record what objects happen to be the same
         self.tensors: list[Tensor] = []
 
     def reducer_override(self, value: object) -> Any:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
@@ -109,6 +110,13 @@ def test_after_a_change_to_large_state_nothing_is_given(change):
     with pytest.raises(Changed):
         saved(boundary)
     saved(Boundary(objects, boundary))
+
+
+def test_state_with_a_reference_cycle_is_copied():
+    config = OmegaConf.create({"optim": {"lr": 1}})  # each node knows its parent
+    boundary = Boundary({"own": Holder(config=config)}, None)
+    config.optim.lr = 2
+    assert saved(boundary)["own"]["config"].optim.lr == 1
 
 
 def test_a_write_during_the_save_is_noticed():
