@@ -155,13 +155,13 @@ def _to_copy(
     tensors: list[Tensor], in_place: set[int], objects: Mapping[str, Any]
 ) -> dict[int, Tensor]:
     """The smallest of the tensors that are neither weights nor moments, by their number."""
-    parameters = {each.data_ptr() for each in per_rank.parameters_of(objects)}
+    parameters = set(map(per_rank.address, per_rank.parameters_of(objects)))
     sizes = [
         (each.nbytes, number)
         for number, each in enumerate(tensors)
         if id(each) not in in_place
+        and per_rank.address(each) not in parameters
         and checksums.is_plain(each)
-        and each.data_ptr() not in parameters
     ]
     chosen, room = {}, _COPIED_BYTES
     for size, number in sorted(sizes):

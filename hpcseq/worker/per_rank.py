@@ -7,6 +7,7 @@ that it has in common with rank 0. Ranks that agree on an object share the first
 import copy
 import hashlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from hpcseq.runs.checkpoints import RankIndex
 from hpcseq.worker import checksums, skeleton
 from hpcseq.worker.group import Peers
+from hpcseq.worker.warnings import warn
 
 Mesh = tuple[int, ...]  # the ranks that a DTensor is spread over
 
@@ -22,9 +24,10 @@ Mesh = tuple[int, ...]  # the ranks that a DTensor is spread over
 class Summary(NamedTuple):
     """What a rank tells rank 0 of one object."""
 
-    digest: bytes  # of all but the DTensors' values; empty if the state is
+    digest: bytes  # of all but the DTensors' values
     weights: bytes  # a digest of the parameters or the optimiser's state among that
     shards: dict[Mesh, bytes]  # a digest of its DTensors on each mesh that leaves some rank out
+    is_empty: bool
 
 
 def compare(
@@ -128,10 +131,6 @@ class _Digests:
 
 
 def _summary(item: Any, state: Any, digests: _Digests, parameters: set[int], size: int) -> Summary:
-    # Such as a full state dict that torch gathers on rank 0 alone. A module may truly have none.
-    is_bare_module = isinstance(item, nn.Module) and next(item.parameters(), None) is None
-    if (state is None or (isinstance(state, dict) and not state)) and not is_bare_module:
-        return Summary(b"", b"", {})
     rest, tensors = skeleton.split(state)
     if isinstance(item, torch.optim.Optimizer):
         weights = [each for each in tensors if each.ndim]
@@ -142,10 +141,13 @@ def _summary(item: Any, state: Any, digests: _Digests, parameters: set[int], siz
         if is_sharded(each) and len(mesh := _mesh(each)) < size:
             local = each.to_local()  # type: ignore[attr-defined]
             shards.setdefault(mesh, []).extend([path.encode(), checksums.digest(local)])
+    is_empty = state is None or (isinstance(state, dict) and not state)
+    is_bare_module = isinstance(item, nn.Module) and next(item.parameters(), None) is None
     return Summary(
         _hash([rest, *map(digests.of, tensors)]),
         _hash(list(map(digests.of, weights))),
         {mesh: _hash(parts) for mesh, parts in shards.items()},
+        is_empty and not is_bare_module,
     )
 
 
@@ -153,16 +155,27 @@ def _index(ranks: list[dict[str, Summary]]) -> RankIndex | None:
     index = RankIndex(len(ranks))
     for name in dict.fromkeys(name for summaries in ranks for name in summaries):
         held = {rank: summaries[name] for rank, summaries in enumerate(ranks) if name in summaries}
-        first_with = {b"": 0} if 0 in held else {}
+        if [rank for rank, each in held.items() if not each.is_empty] == [0] and len(held) > 1:
+            _warn_of_gathered(name)  # as torch gathers a full state dict, for rank 0 to hand out
+            continue
+        first_with: dict[bytes, int] = {}
         owners = {rank: first_with.setdefault(each.digest, rank) for rank, each in held.items()}
         if any(owners.values()):
             index.owners[name] = [owners.get(rank, 0) for rank in range(len(ranks))]
         if meshes := _mesh_owners(held):
             index.meshes[name] = meshes
-        weights = {each.weights for each in held.values() if each.digest}
+        weights = {each.weights for each in held.values()}
         if meshes or len(weights) > 1 or len(held) < len(ranks):
             index.partitioned.append(name)
     return index if index.owners or index.partitioned else None
+
+
+@cache
+def _warn_of_gathered(name: str) -> None:
+    warn(
+        f"only rank 0 has a state of {name}, so a resume gives that to every rank; if the others' "
+        "empty state is their own, have state_dict() wrap it in a dict"
+    )
 
 
 def _mesh_owners(held: Mapping[int, Summary]) -> dict[str, int]:

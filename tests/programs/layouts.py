@@ -39,6 +39,14 @@ class GatheredOnRank0(Counter):
         return {} if rank else super().state_dict()
 
 
+class EmptyAtZero(Counter):
+    def state_dict(self):
+        return super().state_dict() if self.count else {}
+
+    def load_state_dict(self, saved):
+        self.count = saved.get("count", 0)
+
+
 def network(seed, layers=4):
     torch.manual_seed(seed)
     return nn.Sequential(*(nn.Linear(6, 6) for _ in range(layers)))
@@ -63,6 +71,7 @@ LAYOUTS = {
     "replicas": lambda: with_adam(network(0)),
     "gathered_on_rank_0": lambda: with_adam(network(0), gathered=GatheredOnRank0()),
     "buffers": lambda: with_adam(network(0).append(nn.BatchNorm1d(6)), counter=Counter()),
+    "sometimes_empty": lambda: with_adam(network(0), counter=EmptyAtZero()),
     "stages": lambda: with_adam(network(stage)),
     "uneven_stages": lambda: with_adam(network(rank, layers=rank + 1)),
     "sharded_replicas": lambda: with_adam(fully_shard(network(0), mesh=pairs)),
@@ -81,7 +90,7 @@ def step(model, optimizer, counter=None, gathered=None):
     model(torch.arange(18.0).view(3, 6).sin()).square().sum().backward()
     optimizer.step()
     if counter:
-        counter.count += rank
+        counter.count += rank ^ 1
         model[-1](torch.arange(18.0).view(3, 6) * rank)
     if gathered:
         gathered.count += 1

@@ -1,5 +1,6 @@
 """Two runs' weights are the same if their tensors are, in whatever files a library put them."""
 
+import json
 import os
 
 import numpy as np
@@ -132,6 +133,30 @@ def test_a_programs_own_files_are_compared_in_any_folder(runs):
     found = compare(*runs)
     assert found.differing_files == ["final/model.pt", "missing.pt", "raw.bin"]
     assert found.weights_compared == 4
+
+
+@pytest.mark.parametrize(
+    ("is_hugging_face", "step", "name", "diverges"),
+    [
+        (True, 8, "loss", False),  # the mean of steps 6 to 8, and not of 5 to 8
+        (True, 12, "train_loss", False),
+        (True, 12, "train_runtime", False),
+        (True, 12, "loss", True),
+        (True, 8, "grad_norm", True),
+        (False, 8, "loss", True),
+    ],
+)
+def test_hugging_faces_timings_and_cut_means_are_no_difference(
+    runs, is_hugging_face, step, name, diverges
+):
+    for number, run in enumerate(runs):
+        rows = {each: {"step": each, "loss": 1} for each in (4, 8, 12)}
+        rows[step][name] = number
+        run.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows.values()))
+    runs[1].begin_attempt(1, 1, "resumes from step 5")
+    if is_hugging_face:
+        (runs[1].checkpoints.path(5) / "trainer_state.json").touch()
+    assert compare(*runs).metrics_diverge_at == (step if diverges else None)
 
 
 def test_reading_a_file_runs_nothing_that_it_names(tmp_path):
