@@ -41,8 +41,9 @@ class Writer:
         mine, await_shards, await_ranks = states if is_first else own, None, None
         shards = state.shards_of(states)
         has_shards, has_large_own = bool(shards), False
-        if index:
-            has_shards, has_large_own = map(bool, self._peers.most(has_shards, _is_large(own)))
+        if index:  # one large rank sends all to the background, and rank 0 then needs a copy too
+            agreed = self._peers.most(is_large, has_shards, _is_large(own))
+            is_large, has_shards, has_large_own = map(bool, agreed)
         if has_shards:
             named = {per_rank.shard_key(key, each, index): each for key, each in shards.items()}
             await_shards, mine = self._begin_shards(named, folder), _with_stubs(mine)

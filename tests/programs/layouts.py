@@ -103,7 +103,8 @@ def begin(objects, folder):
     return writer.Writer(objects, peers).begin(folder, {})
 
 
-for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (0, "-in-the-background")]:
+# Of the uneven stages, only the first has less than 600 bytes.
+for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (600, "-in-the-background")]:
     writer._LARGE_BYTES = large_bytes
     for name, build in LAYOUTS.items():
         first, resumed, folder = build(), build(), Path(name + suffix)
