@@ -83,6 +83,7 @@ def test_a_trainer_resumes_after_a_kill_and_saves_when_preempted(slurm_user, nam
     assert slurm_user.wait(run)["step"] == 40
     assert slurm_user.why(run, "cause") == [("signal",), ("preempted",)]
     assert [resumed_from(slurm_user, run, attempt) for attempt in (2, 3)] == [10, 27]
+    assert ("not exact" in slurm_user("why", run["id"]).stdout) == (name == "lightning_trainer")
     losses = [(row["step"], row["loss"]) for row in curve(run) if "loss" in row]
     assert [step for step, _ in losses] == list(range(5, 45, 5))
     assert losses[-1][1] < losses[0][1]

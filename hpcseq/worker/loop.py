@@ -8,7 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
-from hpcseq.runs import files
+from hpcseq.runs import files, unwritable
 from hpcseq.runs.checkpoints import LOOP_FILE
 from hpcseq.runs.pulse import Phase
 from hpcseq.runs.run import OWN_NAMES
@@ -171,7 +171,7 @@ class Loop:
             with publisher.draft(name) as draft:
                 yield draft
                 if not (self._repeated_top and files.exists(run.dir / name)):
-                    publisher.publish(draft, run.dir / name)
+                    unwritable.retry(lambda: publisher.publish(draft, run.dir / name))
         else:
             yield Path(name)
 
@@ -223,7 +223,7 @@ class Loop:
             exactness.report(exactness.TOP_LEFT_EARLY)
 
     def _digest_objects(self) -> int:
-        return digest(list(map(state.of, self._objects.values())), with_versions=True)
+        return digest(list(map(state.of, self._objects.values())))
 
     def _end_epoch(self) -> None:
         if self._repeated_top:

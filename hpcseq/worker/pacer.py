@@ -6,11 +6,13 @@ import signal
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
 
 from msgspec.structs import replace
 
+from hpcseq.runs import unwritable
 from hpcseq.runs.metrics import MetricsWriter
 from hpcseq.runs.pulse import Phase
 from hpcseq.runs.records import Pace
@@ -61,7 +63,9 @@ class Pacer:
             self._check_start(self._run)
         if self._run and peers.rank == 0:
             staging = context.staging_dir(self._run)
-            self._metrics = MetricsWriter(self._run.metrics_file, staging, step)
+            self._metrics = unwritable.retry(
+                partial(MetricsWriter, self._run.metrics_file, staging, step)
+            )
             if step:
                 print(f"hpcseq: resuming from step {step}", flush=True)
 

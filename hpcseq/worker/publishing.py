@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hpcseq.runs import files
+from hpcseq.runs import files, unwritable
 
 
 class Publisher:
@@ -25,7 +25,7 @@ class Publisher:
     def draft(self, name: str) -> Iterator[Path]:
         """A path that no other rank writes to. What is left there is removed."""
         folder = self._staging / f"draft-{secrets.token_hex(6)}"
-        folder.mkdir()
+        unwritable.retry(folder.mkdir)
         try:
             yield folder / Path(name).name
         finally:

@@ -76,3 +76,25 @@ def test_the_last_checkpoint_holds_the_last_epochs_end():
     (saved, *rest), _ = result(parts, [Fault("step", STEPS, SIGTERM)], 5)
     assert saved["average"]["n_averaged"] == EPOCHS
     assert (saved, *rest) == result(parts, [], NEVER)[0]
+
+
+# The disk fills up as a checkpoint is flushed, which is where NFS tells of it.
+FULL_AFTER_STEP_15 = """
+import errno, runpy, sys
+from hpcseq.runs import files
+
+def sync(path, sync=files.sync):
+    if path.parent.name.isdecimal() and path.name == "format.txt" and int(path.parent.name) > 15:
+        raise OSError(errno.ENOSPC, "No space left on device")
+    sync(path)
+
+files.sync = sync
+runpy.run_path(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("name", ["lightning_trainer", "huggingface_trainer"])
+def test_a_trainer_without_its_last_checkpoint_is_not_completed(user, name):
+    example = REPOSITORY / "examples" / f"{name}.py"
+    run = user.run("checkpoint.every=15", *python(FULL_AFTER_STEP_15), example, code=1)
+    assert "checkpoint of step 40: [Errno 28] No space" in user.why(run)[0]["message"]
