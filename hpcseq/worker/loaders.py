@@ -37,6 +37,11 @@ def is_stateful(loader: object) -> bool:
     return hasattr(loader, "load_state_dict") and getattr(loader, "use_stateful_dataloader", True)
 
 
+def has_stateful_workers(loader: object) -> bool:
+    """Whether it saves its own place but has workers, whose random state it may leave out."""
+    return is_stateful(loader) and getattr(loader, "num_workers", 0) > 0
+
+
 def may_remember_draws(loader: Any) -> bool:
     """Whether a random number drawn for one batch may decide a later one, as in a shuffle buffer.
 

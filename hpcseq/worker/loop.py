@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -96,6 +97,7 @@ class Loop:
                 if checks_loaders and self.step == self._first_step and loaders.batches_read():
                     exactness.report(exactness.OWN_ITERATOR)
                 self._end_step()
+                self._pacer.go_on()
 
     def epochs(self, total: int) -> Iterator[int]:
         """Like `range(total)`, from the epoch in which the run stands."""
@@ -131,6 +133,10 @@ class Loop:
                 self._pacer.begin_step(self.step + 1)
                 yield batch
                 self._end_step()
+                if self._pacer.must_stop and loaders.has_stateful_workers(loader):
+                    for unused in islice(batches, 1):  # it is ready, and the resume's only check
+                        self._next_batch.record(self.step, unused)
+                self._pacer.go_on()
         self._pacer.pulse.enter(Phase.FIRST_STEP)  # whatever ends an epoch may take long
 
     def log(self, **metrics: SupportsFloat) -> None:
@@ -263,7 +269,6 @@ class Loop:
             self._writer.prepare()
         if self._pacer.end_step():
             self._save()
-        self._pacer.go_on()
 
     def _own_state(self) -> dict[str, Any]:
         random = generators.capture() if self._keeps_randomness else None

@@ -48,6 +48,7 @@ INEXACT_DATA = [
     "unregistered generator",
     "hardest first",
     "persistent workers",
+    "stateful workers",
     "endless shuffle buffer",
 ]
 PLACES = ["top", "step", "bottom"]
@@ -142,6 +143,7 @@ def source_of(parts, losses):
             Augmented(draw), BATCH, persistent_workers=True, **workers
         ),
         "stateful": lambda: StatefulDataLoader(Augmented(draw), BATCH, shuffle=True),
+        "stateful workers": lambda: StatefulDataLoader(Augmented(draw), BATCH, **workers),
         "accelerate": lambda: prepare_data_loader(DataLoader(Augmented(draw), BATCH, shuffle=True)),
         "shuffle buffer": lambda: DataLoader(ShuffleBuffer(draw), BATCH),
         "endless shuffle buffer": lambda: DataLoader(ShuffleBuffer(draw), BATCH),

@@ -42,7 +42,7 @@ def scenario(seed):
     return parts, faults, choose([2, 3, 4, 5, 7])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXACTNESS_SEEDS", 16))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXACTNESS_SEEDS", 34))))
 def test_a_resume_is_exact_or_says_that_it_is_not(seed):
     parts, faults, every = scenario(seed)
     undisturbed, warnings = result(parts, [], NEVER)
@@ -84,20 +84,25 @@ def test_a_resume_that_is_not_exact_gives_the_reason(parts, every, reason):
     assert reason in warning
 
 
+def test_a_stateful_loader_is_checked_after_a_stop_too():
+    _, [warning] = result(Parts("stateful workers"), [Fault("step", 8, SIGTERM)], NEVER)
+    assert "the batch of step 9 is not what it was" in warning
+
+
 THREE_RANKS = """
 import os, torch, hpcseq
 
 hpcseq.join()
 loop = hpcseq.Loop(model=torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
 for step in loop.steps(3):
-    if step == int(os.environ["HPCSEQ_ATTEMPT"]) + 1:
-        raise ValueError
+    if (step, os.environ["HPCSEQ_ATTEMPT"]) == (2, "1"):
+        os.kill(os.getpid(), 9)
+    assert (step, os.environ["HPCSEQ_ATTEMPT"]) != (3, "2")
 """
 
 
 def test_the_log_and_why_say_what_the_ranks_make_inexact(user):
     run = user.run("resources.procs_per_node=3", "checkpoint.every=1", *python(THREE_RANKS), code=1)
-    user("resume", run["id"], code=1)
     user("resume", run["id"], "resources.procs_per_node=1")
     assert "not exact: the number of ranks was 3" in user("logs", run["id"]).stdout
     assert "not exact: DistributedDataParallel regroups" in user("why", run["id"]).stdout
