@@ -89,7 +89,7 @@ class HpcseqCallback(TrainerCallback):
 
 
 def _is_last(state: TrainerState) -> bool:
-    return state.global_step >= state.max_steps
+    return bool(state.global_step >= state.max_steps)
 
 
 def _check_exactness(args: Any, state: TrainerState, folder: Path) -> None:
