@@ -282,9 +282,17 @@ def _after_parents(child: Status, statuses: dict[Run, Status]) -> Status:
         parent = statuses.get(child.run.sibling(run_id))
         if failure := vanishing.of_parent(run_id, number, parent):
             return _ended_by(failure, child)
+        if parent and child.state == "failed" and _was_replaced(parent.run, child):
+            return _ended_by(vanishing.of_deleted_parent(run_id), child)
         if parent and parent.is_live and child.is_live:
             child = replace(child, waiting_for=f"after {run_id}")
     return child
+
+
+def _was_replaced(parent: Run, child: Status) -> bool:
+    """Whether the run that has the parent's id was made after the child began to wait."""
+    is_first = child.submission is not None and child.submission.number == 1
+    return is_first and parent.identity.created > child.run.identity.created
 
 
 def _is_local(status: Status) -> bool:

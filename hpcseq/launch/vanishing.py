@@ -59,6 +59,10 @@ def of_parent(run_id: str, submission: int, parent: "Status | None") -> Failure 
     return Failure("exit", f"{ORPHANED} {run_id}, which did not complete: {reason}")
 
 
+def of_deleted_parent(run_id: str) -> Failure:
+    return Failure("exit", f"{ORPHANED} {run_id}, which was deleted and started anew")
+
+
 def _of_job(status: "Status", job_id: str, state: str | None) -> Failure:
     log, own = status.batch.job_log(job_id), status.own_attempt
     has_log, output = files.exists(log), job_script.output(log)

@@ -80,3 +80,13 @@ def test_deleting_a_run_ends_it_and_the_wait_for_it_but_not_its_sibling(user):
     assert waiting.returncode == 1
     assert [run["state"] for run in user.json("status")] == ["completed"]
     assert not Path(first["dir"]).exists()
+
+
+def test_a_child_names_a_parent_that_was_deleted_and_started_anew(user):
+    parent = user.paused(user.start("name=parent", *program("bare", "pause")))
+    child = user.start("after=parent", "--", "true")
+    shutil.rmtree(parent["dir"])
+    until(lambda: not user.processes())
+    user.release(user.start("name=parent", *program("bare", "pause")))
+    assert user.status(child)["reason"].endswith("which was deleted and started anew")
+    user.wait(parent)
