@@ -98,10 +98,13 @@ def interpret(
     """Correct the status of a rank that ended by itself. `script` is its shell script's text."""
     # A status below zero is the wrapper's own death, and hides nothing.
     wrapped = [python for python in pythons if python.parents and code >= 0]
+    if not code:  # native code may exit well and leave no record
+        wrapped = [each for each in wrapped if each.trains or _may_be_hidden(each, script)]
     for python in wrapped:
         if python.was_killed and _was_needed(python, pythons):
             return _killed(code, python, words)
-        if python.status and _ended_the_work(python, pythons, now):
+        is_allowed = not (code or python.trains) and _is_allowed_to_fail(python, script)
+        if python.status and not is_allowed and _ended_the_work(python, pythons, now):
             return Exit.of(python.status if _crash(code) else code or python.status, python)
         if python.trains and python.is_running and python.ended is None and not code:
             return Exit(1, summary=f"its script ended while {python.name} was still training")
@@ -127,6 +130,23 @@ def after_kill(code: int, pythons: Sequence[Python]) -> Exit:
     return Exit(code)
 
 
+def _may_be_hidden(python: Python, script: str) -> bool:
+    """Whether a shell may have dropped its status. Any other parent answers for its child."""
+    shells = _shells_around(python, script)
+    if shells == 1 and not python.detached and _is_last_command(python.name, script):
+        return python.piped or "|" in _lines(script)[-1]
+    return shells > 0
+
+
+def _is_allowed_to_fail(python: Python, script: str) -> bool:
+    """Whether the script tests its status, as with `|| true`, or cut it short with `| head`."""
+    if python.piped and python.error.startswith("BrokenPipeError"):
+        return True
+    name = re.escape(python.name)
+    tested = rf"(^|;\s*)(if|elif|while|until) [^;]*{name}[^|;]*(;|$)|{name}[^|;]*\|\|"
+    return any(re.search(tested, line) for line in _lines(script))
+
+
 def _was_needed(killed: Python, pythons: Sequence[Python]) -> bool:
     """Whether it did the rank's work, and was no helper or probe."""
     others = [python for python in pythons if python is not killed]
@@ -141,7 +161,7 @@ def _was_needed(killed: Python, pythons: Sequence[Python]) -> bool:
 
 
 def _ended_the_work(failed: Python, pythons: Sequence[Python], now: float) -> bool:
-    """Whether its error is the rank's. A script may also allow for one, as with `|| true`."""
+    """Whether its error is the rank's, and not that of a side task."""
     if failed.trains:
         return not _was_retried(failed, pythons)
     if failed.is_inline or failed is not pythons[-1]:
@@ -156,7 +176,7 @@ def _ended_the_work(failed: Python, pythons: Sequence[Python], now: float) -> bo
 
 def _was_retried(failed: Python, pythons: Sequence[Python]) -> bool:
     """Whether the script ran it again, as in `until python train.py; do sleep 1; done`."""
-    later = [python for python in pythons if python.began > failed.began]
+    later = [python for python in pythons if python.began > (failed.ended or failed.began)]
     if failed.trains:  # a run has one loop, so a later one resumed it
         return any(python.trains for python in later)
     return not failed.is_inline and any(python.words == failed.words for python in later)
@@ -207,9 +227,13 @@ def _shells_around(python: Python, script: str) -> int:
     return seen or int(bool(script and python.parents))  # a container may hide the script's
 
 
-def _is_last_command(name: str, script: str) -> bool:
+def _lines(script: str) -> list[str]:
     lines = [line.strip() for line in script.replace("\\\n", " ").split("\n")]
-    *earlier, last = ["", *(line for line in lines if line and not line.startswith("#"))]
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def _is_last_command(name: str, script: str) -> bool:
+    *earlier, last = ["", *_lines(script)]
     *before, command = re.split(r";|&&|\|\|", last)
     return name in command and name not in " ".join([*earlier, *before])
 

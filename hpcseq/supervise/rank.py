@@ -154,7 +154,8 @@ class RankProcess:
         if self._killed and code:
             exit = exits.after_kill(code, pythons)
         else:
-            script = await asyncio.to_thread(self._script) if code else ""
+            is_wrapped = any(python.parents for python in pythons)
+            script = await asyncio.to_thread(self._script) if is_wrapped else ""
             exit = exits.interpret(code, pythons, words, ended_at, script)
         code = exit.code
         phase = Phase(self._pulse.phase)

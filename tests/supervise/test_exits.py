@@ -23,6 +23,12 @@ PROGRAMS = {
     "raises": "raise ValueError('the real one')",
     "exits": "sys.exit(3)",
     "leaves": "os._exit(0)",
+    "leaves_natively": "import ctypes; ctypes.CDLL(None).exit(0)",
+    "recovers": "try: sys.exit(2)\nexcept SystemExit: pass\nraise SystemExit(0)",
+    "reraises": "try: sys.exit(2)\nexcept SystemExit: raise",
+    "stores_exit": "import pickle; pickle.dumps([os._exit, sys.exit])\n"
+    "class App: leave = sys.exit\nApp().leave(0)",
+    "prints": "while True: print('more')",
     "execs": "os.execvp('true', ['true'])",
     "serves": "open('up', 'w'); time.sleep(600)",
     "drives": "helper = subprocess.Popen([sys.executable, 'serves.py'])\n"
@@ -92,6 +98,10 @@ def check(found, expected):
         ("python ok.py; python raises.py | tee out", "exception: ValueError: the real one"),
         ("python raises.py 2>elsewhere; echo done", "exception: ValueError: the real one"),
         ("python exits.py; echo done", "exit: exited with code 3"),
+        ("python reraises.py; echo done", "exit: exited with code 2"),
+        ("python exits.py | tee out || exit 1", "exit: exited with code 3"),
+        ("if true; then python exits.py; fi; echo done", "exit: exited with code 3"),
+        ("python dies.py 9 || true", "signal: dies.py was killed"),
     ],
 )
 def test_a_script_does_not_hide_how_its_training_ended(end_of, script, expected):
@@ -103,6 +113,11 @@ def test_a_script_does_not_hide_how_its_training_ended(end_of, script, expected)
     [
         "python ok.py | tee out",
         "python leaves.py; echo done",
+        "echo start\npython leaves_natively.py\n",
+        "exec xargs -a /dev/null python leaves_natively.py",
+        "python recovers.py; echo done",
+        "python -m recovers; echo done",
+        "python stores_exit.py; echo done",
         "python execs.py; echo done",
         "python drives.py; echo done",
         f"python serves.py & {AWAIT_SERVER}; kill $!; wait",
@@ -117,8 +132,17 @@ def test_helpers_probes_and_retries_are_no_fault(end_of, script):
     assert end_of(script) == (FINISHED, [])
 
 
-def test_a_failure_that_the_script_may_have_allowed_for_is_a_warning(end_of):
-    assert end_of("python raises.py || true; python ok.py") == (FINISHED, ["ignored_failure"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python raises.py; python ok.py",
+        "python raises.py || true",
+        "if python exits.py; then echo yes; fi",
+        "python prints.py | head -1",
+    ],
+)
+def test_a_failure_that_the_script_may_have_allowed_for_is_a_warning(end_of, script):
+    assert end_of(script) == (FINISHED, ["ignored_failure"])
 
 
 @pytest.mark.parametrize(
@@ -192,6 +216,12 @@ def test_a_later_loop_makes_up_for_one_that_was_killed():
     again = replace(killed, words=["train.py", "--resume"], began=1, ended=2, status=0)
     assert exits.interpret(0, [killed], last_words.LastWords(), 2).code == -signal.SIGKILL
     assert exits.interpret(0, [killed, again], last_words.LastWords(), 2).code == 0
+
+
+def test_a_loop_that_ran_beside_a_failed_one_does_not_make_up_for_it():
+    failed = exits.Python(2, ["train.py"], 0, ["bash"], trains=True, ended=2, status=3)
+    peer = replace(failed, began=1, status=0)
+    assert exits.interpret(0, [failed, peer], last_words.LastWords(), 2).code == 3
 
 
 def test_only_an_uncaught_exception_sets_a_deadline_for_the_exit(user):

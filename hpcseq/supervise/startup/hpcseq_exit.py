@@ -17,7 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
+from functools import update_wrapper
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -25,6 +25,7 @@ from typing import Any
 EXIT_WITHIN_S = 30
 _VARIABLE = "HPCSEQ_IN_PYTHON"
 _MAX_ERROR = 2000
+_MAIN_MODULE = ("<module>", "__main__")
 
 # Set before the standby notes the environment, so that it does not count as the program's change.
 is_nested = _VARIABLE in os.environ
@@ -96,6 +97,7 @@ class ExitWatch:
     def __init__(self) -> None:
         self._main: FrameType | None = None
         self._asked: dict[str, Any] = {}  # what the last `sys.exit` said
+        self._asked_under: FrameType | None = None  # the `__main__` module's frame at that call
 
     def install(self) -> None:
         for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
@@ -123,6 +125,7 @@ class ExitWatch:
                 "error": _described(sys.exc_info()[1]),
                 "gave_reason": is_text or sys._getframe(2).f_globals.get("__name__") == "argparse",
             }
+            self._asked_under = _frame_of_main_module()
 
     def _on_excepthook(self, *_: object) -> None:
         # A data loader's handler raises when its worker dies, and would cut the traceback short.
@@ -135,12 +138,12 @@ class ExitWatch:
         has_left_main = not self._main or (traceback and traceback.tb_frame is self._main)
         return getattr(sys, "last_value", None) if has_left_main else None
 
-    def _has_returned(self) -> bool:
-        import opcode
-
-        if not (main := self._main):
-            return False
-        return opcode.opname[main.f_code.co_code[main.f_lasti]].startswith("RETURN_")
+    def _outcome(self) -> dict[str, Any]:
+        if _last_instruction(self._main)[0].startswith("RETURN_"):
+            return {"status": 0}
+        if _last_instruction(self._asked_under) == ("RAISE_VARARGS", 1):
+            return {}  # `raise SystemExit(main())`, so the last `sys.exit` was caught
+        return self._asked
 
     def _shut_down(self, join_threads: Callable[[], None]) -> None:
         try:
@@ -148,8 +151,9 @@ class ExitWatch:
                 nowhere = os.open(os.devnull, os.O_WRONLY)  # a thread may never end
                 faulthandler.dump_traceback_later(EXIT_WITHIN_S, exit=True, file=nowhere)
                 record.note(ended=time.monotonic(), status=1, error=_described(error), raised=True)
-            facts = {"status": 0} if self._has_returned() else self._asked
-            self._main = None  # it would keep the program's objects from being finalized
+            facts = self._outcome()
+            # These would keep the program's objects from being finalized.
+            self._main = self._asked_under = None
         finally:
             join_threads()
         if not error:
@@ -163,13 +167,37 @@ def _on_hard_exit(status: int) -> None:
 def _call_before(module: Any, name: str, hook: Callable[..., None]) -> None:
     original = getattr(module, name)
 
-    @wraps(original)
-    def hooked(*args: Any, **options: Any) -> Any:
-        with suppress(Exception):  # wrong arguments are for the original to refuse
-            hook(*args, **options)
-        return original(*args, **options)
+    class Hooked:
+        """Like the builtin that it replaces, it can be pickled, and binds no `self` in a class."""
 
+        def __call__(self, *args: Any, **options: Any) -> Any:
+            with suppress(Exception):  # wrong arguments are for the original to refuse
+                hook(*args, **options)
+            return original(*args, **options)
+
+        def __reduce__(self) -> str:
+            return name
+
+    hooked = update_wrapper(Hooked(), original)
+    hooked.__module__ = module.__name__  # where pickle looks for it
     setattr(module, name, hooked)
+
+
+def _frame_of_main_module() -> FrameType | None:
+    frame = sys._getframe().f_back
+    while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != _MAIN_MODULE:
+        frame = frame.f_back
+    return frame
+
+
+def _last_instruction(frame: FrameType | None) -> tuple[str, int]:
+    """Return the name and the argument of the bytecode instruction that a frame ran last."""
+    import opcode
+
+    if not frame:
+        return "", 0
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return opcode.opname[operation], argument
 
 
 def _described(error: BaseException | None) -> str:

@@ -6,6 +6,8 @@ under "spawn". They inherit no patch from the rank, and importing torch takes th
 runs before any of their own code.
 """
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
