@@ -62,7 +62,8 @@ class Root:
 
     @staticmethod
     def is_at(folder: Path) -> bool:
-        return (folder / ".jobs").is_dir() or (folder / ".code").is_dir()
+        """False also if this user may not look, where pathlib would raise."""
+        return any(os.path.isdir(folder / name) for name in (".jobs", ".code"))  # noqa: PTH112
 
     def batch(self, name: str) -> Batch:
         return Batch(self.dir / ".jobs" / name)

@@ -120,9 +120,7 @@ class StoredSnapshot:
         target = _real(self.project / path)
         if _real(self.project).is_relative_to(target):  # a loop of the project's own
             return False
-        with suppress(OSError):
-            return _real(self.dir).is_relative_to(target) or Root.is_at(target)
-        return False
+        return _real(self.dir).is_relative_to(target) or Root.is_at(target)
 
     def _is_above_the_root(self, path: Path) -> bool:
         return _real(self.project / path) in _real(self.dir.parents[1]).parents

@@ -90,6 +90,7 @@ def _entries(folders: Iterable[Path], seen: set[Path]) -> Iterator[tuple[Path, b
                 if entry.name.startswith(".") and entry.name != ".metadata":  # which is torch's
                     continue
                 path, named = Path(entry.path), is_named_so or bool(_NAMES.search(entry.name))
-                if entry.is_dir():  # links too: `out` often leads to a scratch file system
-                    queue.append((path.resolve(), named))
+                with suppress(OSError):  # a link may loop, or lead where this user may not look
+                    if entry.is_dir():  # links too: `out` often leads to a scratch file system
+                        queue.append((path.resolve(), named))
                 yield path, named

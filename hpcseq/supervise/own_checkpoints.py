@@ -5,6 +5,7 @@ copies are kept until the new attempt has read one of the newest files.
 """
 
 import asyncio
+import math
 import os
 import shutil
 import sys
@@ -24,6 +25,7 @@ if TYPE_CHECKING or sys.platform == "linux":
 
 MAX_COPIED_BYTES = 20 << 30  # for a run, over all its attempts
 _CLOCK_SKEW_S = 60  # between this host and the file server
+_LATE_SAVE_S = 600  # a program may save for a while after its attempt's last trace
 _RESUME_WITHIN_S = 600
 _RECENT_SHARE = 0.1  # of the time from the run's start to its newest file
 _ADVICE = "have it resume when $HPCSEQ_ATTEMPT is above 1, or set restart=never"
@@ -74,7 +76,9 @@ class KeptFiles:
         self._run, self._attempt, self._began = run, attempt, run.attempt(1).started
         self._cwd = Path(run.identity.cwd)
         self._own_folders = [run.dir, *self._folders_in_command()]
-        self._files = self._find()
+        found, until_ns = self._find(), self._could_write_until() * 1e9
+        self._newest = found[:1]
+        self._files = [file for file in found if self._is_own(file) or file.mtime_ns <= until_ns]
         self._copies: dict[Path, Path] = {}
 
     @classmethod
@@ -100,7 +104,7 @@ class KeptFiles:
         return {file.path for file in self._files if newest_ns - file.mtime_ns <= margin_ns}
 
     def is_outdated(self) -> bool:
-        return self._find()[:1] != self._files[:1]
+        return self._find()[:1] != self._newest
 
     def drop(self) -> None:
         self._run.warnings.remove(self._attempt, "starts_over")
@@ -125,6 +129,12 @@ class KeptFiles:
         own_names = {file.path.name for file in found if self._is_own(file)}
         return [file for file in found if self._is_own(file) or file.path.name not in own_names]
 
+    def _could_write_until(self) -> float:
+        """A later file in the starting folder is another program's, written while this waited."""
+        last = self._run.attempt(self._attempt - 1)
+        is_end_known = last.failure and last.failure.cause != "node_lost"
+        return last.ended + _LATE_SAVE_S if last.ended and is_end_known else math.inf
+
     def _is_own(self, file: CheckpointFile) -> bool:
         return any(map(file.path.is_relative_to, self._own_folders))
 
@@ -132,7 +142,7 @@ class KeptFiles:
         """As in `--out_dir out/lr3` or `out_dir=out/lr3`."""
         for word in self._run.identity.command[1:]:
             with suppress(OSError, ValueError):
-                folder = (self._cwd / word.rpartition("=")[2]).resolve()
+                folder = Path(os.path.realpath(self._cwd / word.rpartition("=")[2]))
                 if folder.is_dir() and not self._cwd.is_relative_to(folder):
                     yield folder
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from hpcseq.runs.records import Failure
 from hpcseq.runs.run import Run
 from hpcseq.supervise import checkpoint_files, own_checkpoints
 from tests.harness import program, python, until
@@ -82,7 +83,7 @@ def attempt(run, number, work):
         async with own_checkpoints.protected(run, number):
             work()
 
-    (run.dir / f"attempts/{number}").mkdir()
+    run.begin_attempt(number, 1, "test")
     asyncio.run(go())
     return [warning.text for warning in run.warnings.read() if warning.attempt == number]
 
@@ -135,6 +136,31 @@ def test_the_files_of_a_sweeps_other_runs_are_left_out(run, user):
     write(user.home / "mine/ckpt.pt"), write(user.home / "theirs/ckpt.pt")
     attempt(run, 2, lambda: None)
     assert list(kept(run)) == ["1/kept/cwd/mine/ckpt.pt"]
+
+
+@pytest.mark.parametrize(("cause", "is_theirs"), [("time_limit", True), ("node_lost", False)])
+def test_what_was_saved_while_the_run_waited_is_another_runs(run, user, cause, is_theirs):
+    first = run.attempt(1)
+    first.ended, first.failure = first.started + 600, Failure(cause, "")
+    (run.dir / "attempts/1/attempt.json").write_bytes(msgspec.json.encode(first))
+    mine, later = write(user.home / "seed1.pt", age_s=3100), write(user.home / "seed2.pt")
+    warnings = attempt(run, 2, lambda: (mine.read_text(), later.write_text("newer")))
+    assert (warnings == [], kept(run) == {}) == (is_theirs, is_theirs)
+
+
+def test_closed_folders_and_looping_links_do_not_end_the_search(tmp_path, monkeypatch):
+    saved = [write(tmp_path / f"{number}.pt").name for number in range(9)]
+    for number in range(9):
+        (tmp_path / f"loop{number}").symlink_to(f"loop{number}")
+    (tmp_path / "lost+found").mkdir(0)
+    tmp_path.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    os.seteuid(os.getuid() or 65534)  # root may look anywhere
+    try:
+        found = checkpoint_files.find([Path()], [], since=0)
+    finally:
+        os.seteuid(os.getuid())
+    assert sorted(file.path.name for file in found) == saved
 
 
 @pytest.mark.parametrize(
