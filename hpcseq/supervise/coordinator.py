@@ -1,6 +1,7 @@
 """The restart loop, which keeper 0 runs for the whole gang."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from hpcseq.config.errors import UsageError
@@ -25,21 +26,15 @@ async def coordinate(post: Post, config: Config) -> None:
     gang = Gang(post, patience_s(config.restart))
     await gang.open()
     stopping = Stopping(post, config, gang)
-    await gang.until(
+    gathering = gang.until(
         lambda: len(gang.keepers) == gang.size or gang.lost or stopping.is_requested(), GATHERING_S
     )
+    await _while_claimed(post.run, config, gathering)  # the rendezvous file goes with the folder
     gang.master_address = await asyncio.to_thread(
         network.master_address, config.cluster, post.nodes, gang.reached_at
     )
-    look_s = _LOCAL_LOOK_S if config.cluster.is_local else _SLURM_LOOK_S
-    duties = [_restart_loop(post, config, gang, stopping), _watch_claim(post.run, look_s)]
-    done, pending = await asyncio.wait(
-        [asyncio.create_task(duty) for duty in duties], return_when=asyncio.FIRST_COMPLETED
-    )
-    for task in pending:
-        task.cancel()
     try:
-        await asyncio.gather(*done)
+        await _while_claimed(post.run, config, _restart_loop(post, config, gang, stopping))
     except Superseded as error:
         notice(str(error))
         gang.send(wire.Kill())  # with no save, which could land in another run's folder
@@ -47,6 +42,16 @@ async def coordinate(post: Post, config: Config) -> None:
         notice(error.complaint(post.run.dir.parent))  # the job's output is open, and needs no inode
     stopping.close()
     await gang.dismiss()
+
+
+async def _while_claimed(run: Run, config: Config, work: Awaitable[object]) -> None:
+    """Await the work, or cancel it and raise Superseded if the run is lost first."""
+    look_s = _LOCAL_LOOK_S if config.cluster.is_local else _SLURM_LOOK_S
+    tasks = [asyncio.ensure_future(duty) for duty in (work, _watch_claim(run, look_s))]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*done)
 
 
 async def _watch_claim(run: Run, look_s: float) -> None:

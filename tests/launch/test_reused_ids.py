@@ -90,3 +90,22 @@ def test_a_child_names_a_parent_that_was_deleted_and_started_anew(user):
     user.release(user.start("name=parent", *program("bare", "pause")))
     assert user.status(child)["reason"].endswith("which was deleted and started anew")
     user.wait(parent)
+
+
+DELETES_AT_THE_RENDEZVOUS = """
+import shutil
+from hpcseq.runs import files
+
+def write(path, *rest, real=files.write, **named):
+    if path.name.startswith("rendezvous"):
+        return shutil.rmtree(path.parents[2])
+    real(path, *rest, **named)
+files.write = write
+"""
+
+
+def test_keepers_exit_if_their_run_is_deleted_before_they_have_met(user):
+    hook = user.write("hook/sitecustomize.py", DELETES_AT_THE_RENDEZVOUS)
+    user.env["PYTHONPATH"] = str(hook.parent)
+    assert "were deleted" in user("run", "--", "true", code=1).stderr
+    user.assert_nothing_is_left()
