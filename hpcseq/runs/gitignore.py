@@ -4,10 +4,9 @@ from fnmatch import fnmatchcase
 
 from hpcseq.runs import files
 from hpcseq.runs.names import CACHE
-from hpcseq.runs.root import Root
+from hpcseq.runs.root import RUN_IDS, Root
 
 _FOLDERS = (".aside", ".code", ".code-manifests", ".doctor", ".drill", ".jobs")
-_RUNS = "*-" + "[0-9a-f]" * 10
 
 
 def add_to(root: Root) -> None:
@@ -18,8 +17,8 @@ def add_to(root: Root) -> None:
     names = (path.name for path in root.dir.iterdir())
     theirs = [n for n in names if n not in (*_FOLDERS, CACHE) and not root.run(n).exists]
     patterns = [f"/{name}/" for name in _FOLDERS]
-    if not any(fnmatchcase(name, _RUNS) for name in theirs):  # as `results-2026010112` does
-        patterns.append(f"/{_RUNS}/")
+    if not any(fnmatchcase(name, RUN_IDS) for name in theirs):  # as `results-2026010112` does
+        patterns.append(f"/{RUN_IDS}/")
     if not theirs:  # or else these two names may be in use for the user's own things too
         patterns += [f"/{CACHE}/", f"/{file.name}"]
     files.jot(file, "\n".join(["# Written by hpcseq.", *patterns, ""]).encode())

@@ -14,6 +14,8 @@ from hpcseq.runs.batch import Batch
 from hpcseq.runs.names import CACHE
 from hpcseq.runs.run import Run
 
+RUN_IDS = "*-" + "[0-9a-f]" * 10  # a glob
+
 
 @dataclass(frozen=True)
 class Root:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import msgspec
@@ -17,7 +18,7 @@ from hpcseq.config.errors import UsageError
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import sha256
 from hpcseq.runs.records import Code
-from hpcseq.runs.root import Root
+from hpcseq.runs.root import RUN_IDS, Root
 from hpcseq.runs.run import Run
 
 _MAX_NAMED = 3
@@ -103,14 +104,16 @@ class StoredSnapshot:
                 not os.path.exists(entry) or self._leads_to_a_root(path)  # noqa: PTH110
             ):
                 entry.unlink(missing_ok=True)
+        is_root = bool(parent.parts) and _real(self.project / parent) == self._root_dir
         for entry in (self.project / parent).iterdir():
             path = parent / entry.name
-            if entry.name in ("__pycache__", ".git"):
+            is_ours = is_root and (entry.name.startswith(".") or fnmatchcase(entry.name, RUN_IDS))
+            if is_ours or entry.name in ("__pycache__", ".git"):
                 continue
             if not self._leads_to_a_root(path):
                 with suppress(FileExistsError):
                     (self.dir / path).symlink_to(entry)
-            elif self._is_above_the_root(path):
+            elif self._holds_the_root(path):
                 (self.dir / path).mkdir(exist_ok=True)
                 with suppress(PermissionError):  # as a site's /scratch may be
                     self._link_entries(path)
@@ -122,8 +125,13 @@ class StoredSnapshot:
             return False
         return _real(self.dir).is_relative_to(target) or Root.is_at(target)
 
-    def _is_above_the_root(self, path: Path) -> bool:
-        return _real(self.project / path) in _real(self.dir.parents[1]).parents
+    def _holds_the_root(self, path: Path) -> bool:
+        """Whether it is the root or above it. Such a folder is made anew, and filled with links."""
+        return self._root_dir.is_relative_to(_real(self.project / path))
+
+    @property
+    def _root_dir(self) -> Path:
+        return _real(self.dir.parents[1])
 
     def _is_own_link(self, path: Path) -> bool:
         return (self.dir / path).is_symlink() and (
@@ -140,7 +148,7 @@ class StoredSnapshot:
             if entry.is_symlink():
                 is_own = self._is_own_link(path)
             elif entry.is_dir():
-                if is_own := path in source_folders or self._is_above_the_root(path):
+                if is_own := path in source_folders or self._holds_the_root(path):
                     yield from self._strays_in(path, source_folders)
             else:
                 expected = self.manifest.sha256.get(str(path))

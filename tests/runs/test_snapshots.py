@@ -5,7 +5,7 @@ import pytest
 
 from hpcseq.launch.snapshot import Snapshot
 from hpcseq.runs.root import Root
-from hpcseq.runs.snapshots import StoredSnapshot
+from hpcseq.runs.snapshots import StoredSnapshot, move_strays
 
 
 def store(project, root):
@@ -27,13 +27,24 @@ def test_a_root_can_be_copied_by_a_program_that_follows_links(user, root):
     assert stored.strays() == []
 
 
+def test_the_users_own_files_in_the_root_are_reached_from_the_snapshot(user):
+    user.write("runs/pretrained/weights.pt", "old")
+    user.write("runs/train-0123456789/run.json", "{}")
+    stored = store(user.home, "runs")
+    assert [path.name for path in (stored.dir / "runs").iterdir()] == ["pretrained"]
+    assert (stored.dir / "runs/pretrained/weights.pt").read_text() == "old"
+    (stored.dir / "runs/scores.txt").write_text("new")
+    move_strays(stored, stored.strays())
+    assert (user.root / "scores.txt").read_text() == "new"
+
+
 def test_links_that_loop_or_dangle_are_removed_when_the_code_is_submitted_again(user):
     results = user.write("results/old.txt", "").parent
     stored = store(user.home, "runs")
     (stored.dir / "runs").symlink_to(user.root)  # as version 0.1 did
     shutil.rmtree(results)
     store(user.home, "runs")
-    assert not (stored.dir / "runs").exists()
+    assert not (stored.dir / "runs").is_symlink()
     (stored.dir / "results").mkdir()
 
 
