@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.harness import keeper_of
+from tests.harness import keeper_of, python
 
 PROGRAM = """
 import os, pathlib, signal, sys, time
@@ -63,3 +63,15 @@ def test_a_sigterm_for_the_program_alone_still_kills_one_that_saves_on_another_s
     run = paused(user, "SIGUSR1", "restart=never")
     os.kill(run["ranks"][0]["pid"], signal.SIGTERM)
     assert user.why(user.wait(run, code=1), "signal") == [("SIGTERM",)]
+
+
+def test_a_shielded_program_can_terminate_a_child_that_it_has_only_just_forked(user):
+    source = """
+import multiprocessing, signal
+signal.signal(signal.SIGUSR1, print)
+for _ in range(20):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause, daemon=True)
+    child.start(), child.terminate(), child.join(30)
+    assert child.exitcode == -signal.SIGTERM
+"""
+    user.run("restart.stop_signal=SIGUSR1", *python(source))

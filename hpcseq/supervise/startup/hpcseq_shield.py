@@ -57,13 +57,24 @@ def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
             shield()
         return previous
 
+    forking = threading.local()
+
+    def before_fork() -> None:
+        """Block SIGTERM, since Python drops a signal that a fork catches in its first moments."""
+        is_shielded = signal.getsignal(signal.SIGTERM) is _die_unless_stopping
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * is_shielded)
+
+    def after_fork() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
     def in_fork() -> None:
         if signal.getsignal(signal.SIGTERM) is _die_unless_stopping:
             set_handler(signal.SIGTERM, signal.SIG_DFL)  # its parent may want to terminate it
             _shield_if_loader_worker(os.getppid())
+        after_fork()
 
     signal.signal = set_and_shield
-    os.register_at_fork(after_in_child=in_fork)
+    os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=in_fork)
     if callable(signal.getsignal(stop_signal)) and not is_nested:  # as for KeyboardInterrupt
         shield()
 
