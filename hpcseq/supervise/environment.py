@@ -65,6 +65,7 @@ def variables(post: Post, config: Config, start: Start, own_address: str) -> dic
         **network.found_variables(post.nodes, own_address),
         "OMP_NUM_THREADS": post.cpus,
         "PYTHONUNBUFFERED": 1,
+        "PY_IGNORE_IMPORTMISMATCH": 1,  # or pytest refuses a test module from the snapshot
         **nccl.defaults(config.checkpoint.deadline_s, dump_prefix(run, start.attempt, "nccl"), own),
     }
     always = {

@@ -41,6 +41,7 @@ def test_the_users_own_files_in_the_root_are_reached_from_the_snapshot(user):
 def test_links_that_loop_or_dangle_are_removed_when_the_code_is_submitted_again(user):
     results = user.write("results/old.txt", "").parent
     stored = store(user.home, "runs")
+    (stored.dir / "runs").rmdir()
     (stored.dir / "runs").symlink_to(user.root)  # as version 0.1 did
     shutil.rmtree(results)
     store(user.home, "runs")
@@ -70,3 +71,8 @@ def test_the_last_run_of_a_snapshot_moves_results_to_the_project_and_each_says_w
     assert f"results in {folder}, to be moved" in user.status(first)["warnings"][0]
     for results in (user.home / "results", folder / "results"):
         assert sorted(file.name for file in results.iterdir()) == ["a.pt", "b.pt"]
+
+
+def test_pytest_runs_a_test_file_that_comes_from_the_snapshot(user):
+    user.write("test_own.py", "def test_own(): assert '.code' in __file__")
+    user.run("--", sys.executable, "-m", "pytest", "test_own.py")
