@@ -98,6 +98,7 @@ def check(found, expected):
         ("python ok.py; python raises.py | tee out", "exception: ValueError: the real one"),
         ("python raises.py 2>elsewhere; echo done", "exception: ValueError: the real one"),
         ("python exits.py; echo done", "exit: exited with code 3"),
+        ("python misspelt.py | tee out", "exit: exited with code 2"),
         ("python reraises.py; echo done", "exit: exited with code 2"),
         ("python exits.py | tee out || exit 1", "exit: exited with code 3"),
         ("if true; then python exits.py; fi; echo done", "exit: exited with code 3"),

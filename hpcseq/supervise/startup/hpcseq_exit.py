@@ -141,6 +141,8 @@ class ExitWatch:
     def _outcome(self) -> dict[str, Any]:
         if _last_instruction(self._main)[0].startswith("RETURN_"):
             return {"status": 0}
+        if sys.getprofile() == self._find_main and sys.argv[0] not in ("", "-"):
+            return {"status": 2}  # it could not open its script
         if _last_instruction(self._asked_under) == ("RAISE_VARARGS", 1):
             return {}  # `raise SystemExit(main())`, so the last `sys.exit` was caught
         return self._asked
