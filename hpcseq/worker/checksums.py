@@ -63,7 +63,8 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether its values are simply those in its storage."""
     return (
         tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj())
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg())
         and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     )
 

@@ -19,16 +19,21 @@ def digest(value: object) -> int:
     return checksum
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any, parents: tuple[int, ...] = ()) -> Iterator[Any]:
+    if id(value) in parents:  # as in a tree whose nodes know their parent
+        return
+    parents += (id(value),)
     if isinstance(value, Mapping):  # by key, since an order that came from a set differs by process
         value = [value[key] for key in sorted(value, key=str)]
     elif is_dataclass(value):
         value = [getattr(value, field.name, None) for field in fields(value)]
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    else:
+    if not isinstance(value, list | tuple):
         yield value
+    elif set(map(type, value)) <= {int, float, str}:  # such as tokens, too many to take one by one
+        yield ascii(list(value))
+    else:
+        for item in value:
+            yield from _leaves(item, parents)
 
 
 def _as_bytes(leaf: Any) -> bytes:
