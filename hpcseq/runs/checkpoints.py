@@ -98,6 +98,8 @@ class Checkpoints:
         files.refresh(self.dir)
         self.dir.mkdir(exist_ok=True)
         if replaces:
+            if files.exists(self._successor(step)):  # an earlier try failed half-way
+                self._finish_replacing(step, staging)
             # No rename replaces a folder. In this order, a kill leaves one of the two in reach.
             files.publish(draft, self._successor(step))
             self._finish_replacing(step, staging)

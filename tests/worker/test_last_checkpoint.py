@@ -49,14 +49,17 @@ def test_a_failing_save_shows_until_one_succeeds_and_the_last_must_succeed(user)
 
 
 @pytest.mark.parametrize("renames", [0, 1, 2])
-def test_a_kill_while_a_checkpoint_is_replaced_leaves_one(tmp_path, monkeypatch, renames):
+@pytest.mark.parametrize("is_tried_again", [False, True])
+def test_a_fault_while_a_checkpoint_is_replaced_leaves_one(
+    tmp_path, monkeypatch, renames, is_tried_again
+):
     checkpoints, move = Checkpoints(tmp_path / "checkpoints"), files.move
     left = list(range(renames))
 
     def save(text, staging):
         (draft := checkpoints.draft(1, staging)).mkdir(parents=True)
         (draft / "weights").write_text(text)
-        checkpoints.commit(1, staging, replaces=checkpoints.has(1))
+        checkpoints.commit(1, staging, replaces=text != "old")
 
     def move_or_die(source, target):
         if source.is_dir():
@@ -67,8 +70,11 @@ def test_a_kill_while_a_checkpoint_is_replaced_leaves_one(tmp_path, monkeypatch,
     with monkeypatch.context() as patch, pytest.raises(IndexError):
         patch.setattr(files, "move", move_or_die)
         save("new", tmp_path / "second")
+    if is_tried_again:
+        save("newest", tmp_path / "third")
     assert checkpoints.newest_sound(tmp_path / "first") == 1
-    assert (checkpoints.path(1) / "weights").read_text() == ("new" if renames else "old")
+    expected = "newest" if is_tried_again else "new" if renames else "old"
+    assert (checkpoints.path(1) / "weights").read_text() == expected
 
 
 def test_the_last_checkpoint_holds_the_last_epochs_end():
