@@ -1,6 +1,6 @@
 """Telling the user why a resumed run will not repeat the undisturbed one bit for bit."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from hpcseq.runs import files
 from hpcseq.runs.run import Run
-from hpcseq.worker import warnings
+from hpcseq.worker import loaders, warnings
 from hpcseq.worker.digest import digest
 
 SHARED_GENERATOR = (
@@ -27,7 +27,7 @@ TOP_LEFT_EARLY = (
     "the code at the top of the resumed epoch ran again, and this time did not reach "
     "loop.batches(); decide on stopping at the end of an epoch"
 )
-OWN_ITERATOR = (
+_OWN_ITERATOR = (
     "the steps read a DataLoader that has started over; loop with loop.epochs() and "
     "loop.batches(), or give the Loop a loader that has a state_dict"
 )
@@ -40,6 +40,7 @@ _DDP_BUCKETS = (
     "now sum in another order; pass find_unused_parameters=True"
 )
 _NEXT_BATCHES_KEPT = 4
+_EARLY_EPOCHS = 3  # enough to tell whether epochs begin alike, even if epoch 1 was resumed
 _reasons: list[str] = []
 
 
@@ -50,11 +51,11 @@ def report(reason: str) -> None:
         warnings.report("not_exact", ". Also, ".join(_reasons))
 
 
-def other_batch(which: str) -> str:
+def other_batch(which: str, finding: str = "is not what it was before the restart") -> str:
     return (
-        f"{which} is not what it was before the restart; the data must follow from the epoch, "
-        "the global generators and the loader's own, and not from the weights, an earlier "
-        "in-place shuffle, another generator or what workers drew before"
+        f"{which} {finding}; the data must follow from the epoch, the global generators and the "
+        "loader's own, and not from the weights, an earlier in-place shuffle, another generator "
+        "or what workers drew before"
     )
 
 
@@ -62,24 +63,31 @@ def other_ranks(saved: int, now: int) -> str:
     return f"the number of ranks was {saved} at the checkpoint, and is now {now}"
 
 
-def check_checkpoint(ranks: Sequence[dict[str, Any]], size: int, objects: Iterable[object]) -> None:
+def check_checkpoint(ranks: Sequence[dict[str, Any]], size: int) -> None:
     """Report what shows before the first step, given each rank's own state in the checkpoint."""
     if len(ranks) != size:
         report(other_ranks(len(ranks), size))
-    elif any(map(_regroups_buckets, _modules(objects))):
-        report(_DDP_BUCKETS)
     if any(own.get("is_accumulating") for own in ranks):
         report(_GRADIENTS)
 
 
-def _modules(objects: Iterable[object]) -> Iterator[torch.nn.Module]:
-    for item in objects:
-        if isinstance(item, torch.nn.Module):
-            yield from item.modules()
+def check_own_iterators(read_before: list[int]) -> None:
+    """After a resume's first step, given `loaders.batches_read()` from before it."""
+    if max(read_before, default=0) > 1:  # the program has found its place by itself
+        return
+    if sum(loaders.batches_read()) > sum(read_before):
+        report(_OWN_ITERATOR)
 
 
-def _regroups_buckets(module: object) -> bool:
-    if not isinstance(module, DistributedDataParallel) or module.process_group.size() < 3:
+def check_ddp() -> None:
+    """Look at every wrapper, since many programs give the Loop only the model inside."""
+    wrappers = loaders.live(DistributedDataParallel, *DistributedDataParallel.__subclasses__())
+    if any(map(_regroups_buckets, wrappers)):
+        report(_DDP_BUCKETS)
+
+
+def _regroups_buckets(module: DistributedDataParallel) -> bool:
+    if module.process_group.size() < 3:
         return False  # a sum of two has only one order
     return module.static_graph or not module.find_unused_parameters
 
@@ -122,6 +130,8 @@ class NextBatch:
     def __init__(self, run: Run | None) -> None:
         self._file = run.dir / ".next-batches.json" if run else None
         self._digests: dict[int, int] = {}  # by the checkpoint's step
+        self._unchecked_step: int | None = None
+        self._repeating_epoch: int | None = None
 
     def record(self, step: int, batch: object) -> None:
         if self._file:
@@ -134,6 +144,23 @@ class NextBatch:
             with suppress(OSError, msgspec.DecodeError):
                 text = files.read_bytes(self._file)
                 self._digests = msgspec.json.decode(text, type=dict[int, int])
-            if step in self._digests and self._digests[step] != digest(batch):
+            if step not in self._digests:
+                self._unchecked_step = step
+            elif self._digests[step] != digest(batch):
                 report(other_batch(f"the batch of step {step + 1}"))
             self.record(step, batch)
+
+    def check_first(self, step: int, epoch: int, batch: object, early: dict[int, int]) -> None:
+        """Given an epoch's first batch, keep `early` up to date: its digest in each early epoch.
+
+        If the last attempt died before this batch, all that can show is that the data has started
+        over: it is epoch 0's batch again, though epochs do not all begin alike.
+        """
+        if not self._file:
+            return
+        if epoch < _EARLY_EPOCHS:
+            early[epoch] = digest(batch)
+        if epoch and step == self._unchecked_step and early.get(0) == digest(batch):
+            self._repeating_epoch = epoch
+        if self._repeating_epoch and len(set(early.values())) > 1:
+            report(other_batch(f"batch 1 of epoch {self._repeating_epoch}", "repeats epoch 0's"))

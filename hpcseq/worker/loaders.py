@@ -27,7 +27,7 @@ def generators(loader: object) -> list[torch.Generator]:
 
 
 def length(loader: Any) -> int | None:
-    with suppress(TypeError):
+    with suppress(TypeError, NotImplementedError):
         return len(loader)
     return None
 
@@ -54,21 +54,20 @@ def may_remember_draws(loader: Any) -> bool:
     return not _has_stock_order(loader.dataset, loader._index_sampler)
 
 
-def batches_read() -> int:
-    """The most batches taken from any open iterator of a plain `DataLoader` with torch's samplers.
+def batches_read() -> list[int]:
+    """The batches taken from each open iterator of a plain `DataLoader` with torch's samplers.
 
     Such an iterator can only have begun at the start of its data.
     """
-    iterators = _live(
+    iterators = live(
         dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
     )
-    counts = (
+    return [
         each._num_yielded
         for each in iterators
         if _has_stock_order(each._dataset, each._index_sampler)
         and each._num_yielded < (length(each) or 0)
-    )
-    return max(counts, default=0)
+    ]
 
 
 def _has_stock_order(dataset: object, sampler: object) -> bool:
@@ -77,7 +76,7 @@ def _has_stock_order(dataset: object, sampler: object) -> bool:
     return is_stock and not isinstance(dataset, IterableDataset)
 
 
-def _live(*kinds: type) -> list[Any]:
+def live(*kinds: type) -> list[Any]:
     """Every instance of exactly these classes. The search takes some tens of milliseconds."""
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
 
@@ -94,7 +93,7 @@ class PersistentWorkers:
 
     def find(self) -> None:
         self._loaders.update(
-            each for each in _live(DataLoader) if getattr(each, "persistent_workers", False)
+            each for each in live(DataLoader) if getattr(each, "persistent_workers", False)
         )
 
     def started(self) -> list[str]:

@@ -87,15 +87,13 @@ class Loop:
     def steps(self, total: int) -> Iterator[int]:
         """Count from where the run stands up to `total`. Asked to stop, save and exit."""
         with self._running(total):
-            # A program that has read on before the loop is finding its place by itself.
-            checks_loaders = (
-                self._is_resumed and self._keeps_randomness and loaders.batches_read() <= 1
-            )
+            checks_loaders = self._is_resumed and self._keeps_randomness
+            read_before = loaders.batches_read() if checks_loaders else []
             while self.step < total:
                 self._pacer.begin_step(self.step + 1)
                 yield self.step
-                if checks_loaders and self.step == self._first_step and loaders.batches_read():
-                    exactness.report(exactness.OWN_ITERATOR)
+                if checks_loaders and self.step == self._first_step:
+                    exactness.check_own_iterators(read_before)
                 self._end_step()
                 self._pacer.go_on()
 
@@ -185,6 +183,8 @@ class Loop:
     def _running(self, total: int | None) -> Iterator[None]:
         if self._keeps_randomness and context.run():
             self._persistent.find()
+        if self._is_resumed and self._peers.rank == 0:
+            exactness.check_ddp()
         position = self._position
         self._persistent.start(
             position.started_at_top if position.is_within_epoch else self._started_before
@@ -248,6 +248,8 @@ class Loop:
         elif self._is_just_saved:
             self._next_batch.record(self.step, batch)
         self._is_just_saved = False
+        if (position := self._position).taken == 1:
+            self._next_batch.check_first(self.step, position.epoch, batch, position.first_batches)
         duties = self._pacer.alarm.duties
         if (
             self._rescue
@@ -300,4 +302,4 @@ class Loop:
             position.loader_state, position.digests, position.draws = None, {}, {}
             self._next_batch = exactness.NextBatch(None)
         if rank == 0:
-            exactness.check_checkpoint(ranks, size, self._objects.values())
+            exactness.check_checkpoint(ranks, size)

@@ -34,6 +34,7 @@ class Position:
     # By batch: the global generators that the loader drew from, where the steps had moved them.
     # None if they were too many to keep.
     draws: dict[int, bytes] | None = field(default_factory=dict)
+    first_batches: dict[int, int] = field(default_factory=dict)  # digests, by the early epochs
 
     @property
     def is_within_epoch(self) -> bool:

@@ -68,6 +68,7 @@ class Parts:
     averaging: str | None = None
     validation: str | None = None
     validation_workers: bool = False
+    saves: str | None = None
     accumulate: int = 1
     own_iterator: bool = False  # `loop.steps`, in place of `loop.epochs` and `loop.batches`
 
@@ -190,6 +191,8 @@ def train(parts, fault, folder, config):
             objects["scheduler"].step()
         if parts.averaging == place:
             objects["average"].update_parameters(model)
+        if parts.saves == place:
+            loop.save()
         if fault and fault.place == place and loop.step >= fault.step:
             fault.strike()
 
@@ -205,6 +208,7 @@ def train(parts, fault, folder, config):
     source = source_of(parts, losses)
     loop = hpcseq.Loop(**objects)
     if parts.own_iterator:
+        next(_peeked := iter(held_out))  # an open iterator that the steps do not read
         batches = (rows for _ in range(EPOCHS) for rows in source())
         for _ in loop.steps(STEPS):
             step(next(batches))
@@ -216,7 +220,7 @@ def train(parts, fault, folder, config):
         pass_through("bottom")
 
 
-def result(parts, faults, every):
+def result(parts, faults, every, between=lambda run: None):
     """Run an attempt for each fault and a last one. Return the outcome, and the warnings."""
     with TemporaryDirectory(dir=IN_MEMORY) as folder:
         run, config = Run(Path(folder)), Path(folder, "config.yaml")
@@ -226,6 +230,8 @@ def result(parts, faults, every):
             attempt.start()
             attempt.join()
             assert attempt.exitcode in (0, -signal.SIGKILL, 128 + signal.SIGTERM)
+            if fault:
+                between(run)
         assert attempt.exitcode == 0
         saved = torch.load(run.checkpoints.path(STEPS) / OBJECTS_FILE)
         best = run.checkpoints.best_as_of(STEPS)
