@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_with_path
@@ -27,6 +27,10 @@ def of(item: Stateful) -> Any:
 
 def load(objects: Mapping[str, Stateful], folder: Path, peers: Peers) -> None:
     """Restore the objects from a checkpoint, with no second copy of their state in host memory."""
+    for item in objects.values():
+        # torch would hold the old moments on the device until it has made all the new ones.
+        if getattr(type(item), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
+            cast(torch.optim.Optimizer, item).state.clear()
     saved = _Saved(folder)
     _restore(objects, saved, peers)
     saved.release()

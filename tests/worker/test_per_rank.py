@@ -60,6 +60,14 @@ def test_another_size_goes_on_with_rank_0s_buffers_and_says_so(checkpoints, capf
     assert "not exact: the state of model differed between the 4 ranks" in capfd.readouterr().err
 
 
+def test_a_second_load_drops_the_old_moments_before_it_makes_the_new(checkpoints):
+    optimizer, held = torch.optim.Adam(linear().parameters()), []
+    optimizer.register_load_state_dict_pre_hook(lambda *_: held.append(len(optimizer.state)))
+    for _ in range(2):
+        state.load({"optimizer": optimizer}, checkpoints / "replicas", Peers())
+    assert (held, len(optimizer.state)) == ([0, 0], 8)
+
+
 def test_zero_is_divided_anew_for_another_size(checkpoints):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
