@@ -183,7 +183,7 @@ class Loop:
     def _running(self, total: int | None) -> Iterator[None]:
         if self._keeps_randomness and context.run():
             self._persistent.find()
-        if self._is_resumed and self._peers.rank == 0:
+        if self._is_resumed and self._peers.rank == 0 and self._peers.size > 2:
             exactness.check_ddp()
         position = self._position
         self._persistent.start(
