@@ -160,6 +160,7 @@ def source_of(parts, losses):
 def train(parts, fault, folder, config):
     os.environ |= {"HPCSEQ_RUN_DIR": str(folder), "HPCSEQ_CONFIG": str(config)}
     os.setpgrp()
+    torch.set_num_threads(1)
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     inputs = torch.randn(ROWS, 3)
     model = nn.Sequential(

@@ -1,18 +1,28 @@
 """A run is completed only with a last checkpoint, and that holds all that the loop did."""
 
+import errno
+import os
 from pathlib import Path
 from signal import SIGTERM
+from unittest import mock
 
 import pytest
 
+import hpcseq
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import Checkpoints
+from hpcseq.runs.run import Run
+from hpcseq.worker import pacer
+from hpcseq.worker.writer import Writer
 from tests.harness import REPOSITORY, python, until
-from tests.worker.loop_parts import EPOCHS, NEVER, STEPS, Fault, Parts, result
+from tests.worker.loop_parts import EPOCHS, NEVER, PROCESSES, STEPS, Fault, Parts, result
 
 # While the file `full` exists, no checkpoint fits, though a small file does.
 FILLING = """
 import os, resource, torch, faults, hpcseq
+from hpcseq.worker import pacer
+
+pacer._LAST_SAVE_PAUSES_S = (0,)
 
 def follow_the_disk():
     limit = 10_000 if os.path.exists("full") else resource.RLIM_INFINITY
@@ -77,6 +87,21 @@ def test_a_fault_while_a_checkpoint_is_replaced_leaves_one(
     assert (checkpoints.path(1) / "weights").read_text() == expected
 
 
+def finish_during_an_outage(folder):
+    os.environ["HPCSEQ_RUN_DIR"], pacer._LAST_SAVE_PAUSES_S = str(folder), (0, 0)
+    outage = [OSError(errno.EIO, "")] * 2 + [mock.DEFAULT]
+    with mock.patch.object(Writer, "_write_first", side_effect=outage):
+        list(hpcseq.Loop().steps(1))
+
+
+def test_the_last_save_is_tried_again(tmp_path):
+    attempt = PROCESSES.Process(target=finish_during_an_outage, args=[tmp_path])
+    attempt.start()
+    attempt.join()
+    run = Run(tmp_path)
+    assert (attempt.exitcode, run.checkpoints.steps(), run.warnings.read()) == (0, [1], [])
+
+
 def test_the_last_checkpoint_holds_the_last_epochs_end():
     parts = Parts(averaging="bottom", validation="bottom")
     (saved, *rest), _ = result(parts, [Fault("step", STEPS, SIGTERM)], 5)
@@ -88,13 +113,14 @@ def test_the_last_checkpoint_holds_the_last_epochs_end():
 FULL_AFTER_STEP_15 = """
 import errno, runpy, sys
 from hpcseq.runs import files
+from hpcseq.worker import pacer
 
 def sync(path, sync=files.sync):
     if path.parent.name.isdecimal() and path.name == "format.txt" and int(path.parent.name) > 15:
         raise OSError(errno.ENOSPC, "No space left on device")
     sync(path)
 
-files.sync = sync
+files.sync, pacer._LAST_SAVE_PAUSES_S = sync, (0,)
 runpy.run_path(sys.argv[1])
 """
 
