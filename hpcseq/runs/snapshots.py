@@ -183,7 +183,7 @@ def move_strays(snapshot: StoredSnapshot, strays: list[Path]) -> str:
         parts.append(f"moved {listed(moved)} to {snapshot.project}")
     if left:
         reason = f"{snapshot.project} has that name already, or is on another file system"
-        parts.append(f"left {listed(left)} in {snapshot.dir}, since {reason}")
+        parts.append(f"left {listed(left)} in {snapshot.dir}, since {reason}; move it yourself")
     return "; ".join(parts)
 
 

@@ -101,11 +101,11 @@ def interpret(
     if not code:  # native code may exit well and leave no record
         wrapped = [each for each in wrapped if each.trains or _may_be_hidden(each, script)]
     for python in wrapped:
-        if python.was_killed and _was_needed(python, pythons):
+        if python.was_killed and _was_needed(python, pythons, script):
             return _killed(code, python, words)
         is_allowed = not (code or python.trains) and _is_allowed_to_fail(python, script)
         if python.status and not is_allowed and _ended_the_work(python, pythons, now):
-            return Exit.of(python.status if _crash(code) else code or python.status, python)
+            return _failed(code, python.status, python)
         if python.trains and python.is_running and python.ended is None and not code:
             return Exit(1, summary=f"its script ended while {python.name} was still training")
     last = next((python for python in reversed(pythons) if not python.nested), None)
@@ -147,14 +147,19 @@ def _is_allowed_to_fail(python: Python, script: str) -> bool:
     return any(re.search(tested, line) for line in _lines(script))
 
 
-def _was_needed(killed: Python, pythons: Sequence[Python]) -> bool:
+def _was_needed(killed: Python, pythons: Sequence[Python], script: str) -> bool:
     """Whether it did the rank's work, and was no helper or probe."""
     others = [python for python in pythons if python is not killed]
     if _was_retried(killed, pythons):
         return False
     if killed.trains:
         return True
+    if "timeout" in killed.parents and _is_allowed_to_fail(killed, script):
+        return False
     if killed.detached:
+        words = set(re.findall(r"\w+", " ".join(_lines(script))))
+        if "wait" in words and words.isdisjoint({"kill", "pkill", "killall", "timeout"}):
+            return not killed.terminated
         outlived = any((python.ended or 0) > killed.began or python.trains for python in others)
         return not (killed.terminated or outlived)
     return not killed.is_inline or killed is pythons[-1]
@@ -180,6 +185,15 @@ def _was_retried(failed: Python, pythons: Sequence[Python]) -> bool:
     if failed.trains:  # a run has one loop, so a later one resumed it
         return any(python.trains for python in later)
     return not failed.is_inline and any(python.words == failed.words for python in later)
+
+
+def _failed(code: int, status: int, python: Python) -> Exit:
+    found = Exit.of(status if _crash(code) else code or status, python)
+    if not code:
+        found.summary = (
+            f"exited with code {status} in {python.name}, though its script exited with 0"
+        )
+    return found
 
 
 def _killed(code: int, python: Python, words: LastWords) -> Exit:

@@ -28,7 +28,7 @@ _CLOCK_SKEW_S = 60  # between this host and the file server
 _LATE_SAVE_S = 600  # a program may save for a while after its attempt's last trace
 _RESUME_WITHIN_S = 600
 _RECENT_SHARE = 0.1  # of the time from the run's start to its newest file
-_ADVICE = "have it resume when $HPCSEQ_ATTEMPT is above 1, or set restart=never"
+_LARGE_SHARE = 0.2  # of the largest recent file; weights are half the size of Adam's moments
 
 
 @asynccontextmanager
@@ -49,7 +49,8 @@ async def protected(run: Run, attempt: int) -> AsyncIterator[None]:
 
 
 async def _judge(kept: "KeptFiles", uses: "FileUses", has_ended: asyncio.Event) -> None:
-    deadline, recent = time.monotonic() + _RESUME_WITHIN_S, kept.recent()
+    deadline = time.monotonic() + _RESUME_WITHIN_S
+    recent = {file.path for file in kept.recent()}
     has_warned = is_last_look = False
     while not is_last_look:
         with suppress(asyncio.TimeoutError):
@@ -97,11 +98,16 @@ class KeptFiles:
                 return FileUses(file.path for file in self._files)
         return None
 
-    def recent(self) -> set[Path]:
-        """Return the files that a program resumes from. An older one may be a cache of its data."""
+    def recent(self) -> list[CheckpointFile]:
+        """Return the files that a program resumes from.
+
+        An older one may be a cache of its data, and a much smaller one a record of its losses.
+        """
         newest_ns = self._files[0].mtime_ns
         margin_ns = _RECENT_SHARE * max(0, newest_ns - self._began * 1e9)
-        return {file.path for file in self._files if newest_ns - file.mtime_ns <= margin_ns}
+        recent = [file for file in self._files if newest_ns - file.mtime_ns <= margin_ns]
+        largest = max(file.size for file in recent)
+        return [file for file in recent if file.size >= _LARGE_SHARE * largest]
 
     def is_outdated(self) -> bool:
         return self._find()[:1] != self._newest
@@ -114,13 +120,16 @@ class KeptFiles:
                 os.removedirs(copy.parent)  # as far as they are empty
 
     def warn(self) -> None:
-        newest = self._files[0]
+        newest = self.recent()[0]
         text = f"it has not read {newest.path}"
         if (copy := self._copies.get(newest.path)) and newest.is_kept_as(copy):
             text += f", which is kept as {copy}"
         else:
-            text += ", which there was no room to copy"
-        self._run.warnings.add(self._attempt, "starts_over", f"{text}; {_ADVICE}")
+            is_linked = newest.is_of_one_step and copy and copy.exists()
+            text += ", and has saved that step anew" if is_linked else ", with no room to copy it"
+        text += "; have it resume whenever it finds a checkpoint"
+        text += ", or set restart=never" * self._run.config().restart.enabled
+        self._run.warnings.add(self._attempt, "starts_over", text)
 
     def _find(self) -> list[CheckpointFile]:
         folders, skipped = [*self._own_folders, self._cwd], [self._run.dir / "attempts"]

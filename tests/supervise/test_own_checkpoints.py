@@ -108,6 +108,13 @@ def test_reading_an_old_cache_is_no_resume(run, user):
     assert kept(run)["1/kept/run/last.pt"] == "9"
 
 
+def test_reading_a_small_file_beside_the_weights_is_no_resume(run):
+    saved, losses = write(run.dir / "last.pt", "9" * 100), write(run.dir / "history.pkl")
+    [warning] = attempt(run, 2, lambda: (losses.read_text(), saved.write_text("1")))
+    assert f"has not read {saved}" in warning
+    assert kept(run)["1/kept/run/last.pt"] == "9" * 100
+
+
 def test_reading_back_what_it_has_overwritten_is_no_resume(run):
     saved = write(run.dir / "last.pt", "9")
     assert attempt(run, 2, lambda: (saved.write_text("1"), saved.read_text()))
