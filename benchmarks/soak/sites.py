@@ -53,7 +53,9 @@ class SeparateHosts(ThisMachine):
         return [CLUSTER, "on", "login", *super().hpcseq(*words)]
 
     def signal(self, host, pid, signum):
-        kill = [CLUSTER, "on", host, "kill", f"-{signum:d}", str(pid)]
+        # After a reboot the pid may be another program's.
+        script = f"grep -qz ^HPCSEQ_ROOT= /proc/{pid}/environ && kill -{signum:d} {pid}"
+        kill = [CLUSTER, "on", host, "sh", "-c", script]
         return subprocess.run(kill, capture_output=True).returncode == 0
 
     def tend(self):

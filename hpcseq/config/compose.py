@@ -30,6 +30,7 @@ from hpcseq.config.source import YamlSource
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 _PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_NO_NAME = re.compile(r"(?i)^(\w+)=(true|false|[\d.]+)$")
 _FREE_KEY = re.compile(r"(args|cluster\.sbatch|cluster\.env)[.=]")
 
 
@@ -65,8 +66,14 @@ class Composer:
         forced = [f"++{line}" if _FREE_KEY.match(line) else line for line in overrides]
         forced = list(map(texts.quoted, forced))
         forced = [re.sub(r"^\+(experiment=)", r"\1", line) for line in forced]  # a Hydra habit
+        # Hydra takes `restart=false` for a boolean, and its error then names no option.
+        forced = [_NO_NAME.sub(self._as_option, line) for line in forced]
         with self.explained():
             return self.loader.load_configuration("hpcseq", forced, RunMode.RUN)
+
+    def _as_option(self, override: re.Match[str]) -> str:
+        group, value = override.groups()
+        return f"{group}='{value}'" if group in self.groups else override[0]
 
     @cached_property
     def groups(self) -> list[str]:
