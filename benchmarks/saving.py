@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import hpcseq
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 
 ROUNDS = 5
 

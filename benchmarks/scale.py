@@ -18,15 +18,15 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from hpcseq.backends.allocation import LocalAllocation
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
+from hpcseq.ipc import messages
+from hpcseq.runs.folder import Run
 from hpcseq.runs.records import Submission
-from hpcseq.runs.run import Run
-from hpcseq.scheduler.allocation import LocalAllocation
-from hpcseq.supervise import wire
 from hpcseq.supervise.clock import TICK_S
-from hpcseq.supervise.coordinator import coordinate
-from hpcseq.supervise.post import Post
+from hpcseq.supervise.coordinator.restart_loop import coordinate
+from hpcseq.supervise.placement import Post
 
 ROUNDS, REST_S = 5, 2
 
@@ -38,31 +38,33 @@ def post_of(folder, size):
 class Crowd:
     def __init__(self, size):
         self.size, self.links = size, {}
-        self.heard = {kind: [] for kind in (wire.Start, wire.Save, wire.Kill, wire.Dismiss)}
+        self.heard = {
+            kind: [] for kind in (messages.Start, messages.Save, messages.Kill, messages.Dismiss)
+        }
 
     async def keep(self, rank, at):
-        link = wire.Link(*await asyncio.open_connection(at.address, at.port), wire.Order)
-        link.send(wire.Hello(at.secret, rank, f"node{rank // 8}", 0))
+        link = messages.Link(*await asyncio.open_connection(at.address, at.port), messages.Order)
+        link.send(messages.Hello(at.secret, rank, f"node{rank // 8}", 0))
         self.links[rank] = link
         beating = asyncio.create_task(self.beat(link))
         while order := await link.receive():
             self.heard.get(type(order), []).append(time.perf_counter())
             match order:
-                case wire.Start():
-                    link.send(wire.Checked([]))
-                    link.send(wire.Started(0))
-                case wire.Save():
-                    link.send(wire.Saved())
-                case wire.Kill() if rank:
-                    link.send(wire.Ended(rank, "", -9, killed=True))
-                case wire.Dismiss():
+                case messages.Start():
+                    link.send(messages.Checked([]))
+                    link.send(messages.Started(0))
+                case messages.Save():
+                    link.send(messages.Saved())
+                case messages.Kill() if rank:
+                    link.send(messages.Ended(rank, "", -9, killed=True))
+                case messages.Dismiss():
                     break
         beating.cancel()
         link.close()
 
     async def beat(self, link):
         while True:
-            link.send(wire.Beat())
+            link.send(messages.Beat())
             await asyncio.sleep(TICK_S)
 
     async def all_hear(self, kind):
@@ -74,18 +76,18 @@ class Crowd:
 async def measure(post, coordinator):
     while not post.rendezvous_file.exists():
         await asyncio.sleep(0.01)
-    at = msgspec.json.decode(post.rendezvous_file.read_bytes(), type=wire.Rendezvous)
+    at = msgspec.json.decode(post.rendezvous_file.read_bytes(), type=messages.Rendezvous)
     crowd, began = Crowd(post.world_size), time.perf_counter()
     keepers = asyncio.gather(*(crowd.keep(rank, at) for rank in range(crowd.size)))
-    met_s = await crowd.all_hear(wire.Start) - began
+    met_s = await crowd.all_hear(messages.Start) - began
     await asyncio.sleep(1)
     spent = sum(coordinator.cpu_times()[:2])
     await asyncio.sleep(REST_S)
     share = (sum(coordinator.cpu_times()[:2]) - spent) / REST_S
     megabytes, began = coordinator.memory_info().rss / 1e6, time.perf_counter()
-    crowd.links[0].send(wire.Ended(0, "node0", 1))
-    heard_s = await crowd.all_hear(wire.Save) - began
-    ordered_s = await crowd.all_hear(wire.Kill) - began
+    crowd.links[0].send(messages.Ended(0, "node0", 1))
+    heard_s = await crowd.all_hear(messages.Save) - began
+    ordered_s = await crowd.all_hear(messages.Kill) - began
     await keepers
     return met_s, heard_s, ordered_s, share, megabytes
 

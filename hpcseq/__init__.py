@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hpcseq.api import Run, submit
-    from hpcseq.config.errors import UsageError
+    from hpcseq.errors import UsageError
     from hpcseq.worker import Loop, join
 
 __all__ = ["Loop", "Run", "UsageError", "join", "submit"]

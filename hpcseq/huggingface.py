@@ -7,7 +7,7 @@ from typing import Any
 from hpcseq.runs import files
 from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.group import Peers
-from hpcseq.worker.pacer import Pacer, newest_checkpoint
+from hpcseq.worker.step_controller import Pacer, newest_checkpoint
 
 try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments

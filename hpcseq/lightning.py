@@ -6,7 +6,7 @@ from typing import Any
 
 from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.group import Peers
-from hpcseq.worker.pacer import Pacer, newest_checkpoint
+from hpcseq.worker.step_controller import Pacer, newest_checkpoint
 
 try:
     from lightning.pytorch import Callback, Trainer

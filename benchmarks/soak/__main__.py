@@ -18,8 +18,8 @@ import psutil
 from sites import separate_hosts, this_machine
 from storm import Storm
 
-from hpcseq.runs.comparison import compare
-from hpcseq.runs.run import Run
+from hpcseq.drill.comparison import compare
+from hpcseq.runs.folder import Run
 
 CONFIG = ["checkpoint.every=3", "restart.max_without_progress=20"]
 TRAINER = ["train.steps=200", "train.log_every=1", "train.valid_every=50"]

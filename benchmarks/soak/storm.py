@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from hpcseq.launch import faults
-from hpcseq.launch.faults import Fault
+from hpcseq.drill import faults
+from hpcseq.drill.faults import Fault
 from hpcseq.runs import metrics
 from hpcseq.runs.checkpoints import OBJECTS_FILE
 

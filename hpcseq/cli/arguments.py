@@ -6,7 +6,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import NoReturn
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 _RUN_NAMES = """
 RUN is an id, an unambiguous prefix of one, a sweep's name, a Slurm job id or a run's folder.

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcseq.cli import output
-from hpcseq.config.notices import escaped, notice
-from hpcseq.launch import cleaning, finding
-from hpcseq.launch.status import Observer
+from hpcseq.console import escaped, notice
+from hpcseq.display import output
+from hpcseq.launch import cleaning
+from hpcseq.monitor import lookup
+from hpcseq.monitor.status import Observer
 from hpcseq.runs.root import Root
 
 _MAX_NAMED = 6
@@ -16,7 +17,7 @@ _MAX_NAMED = 6
 
 def main(args: Namespace) -> int:
     root = Root.default()
-    named = finding.find(root, args.runs) if args.runs else None
+    named = lookup.find(root, args.runs) if args.runs else None
     for status in Observer(passes_over_damage=True).look(named or []):
         if status.is_live:
             notice(f"{status.run.id} is {status.state}, and is left alone")

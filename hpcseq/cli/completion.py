@@ -8,9 +8,9 @@ from typing import Any
 import argcomplete
 from argcomplete.completers import FilesCompleter
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.request import as_values, flat
 from hpcseq.config.schema import Config
+from hpcseq.errors import UsageError
 from hpcseq.runs.root import Root
 
 

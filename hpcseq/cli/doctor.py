@@ -7,19 +7,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hpcseq.api import prepare
-from hpcseq.cli import explain, output
 from hpcseq.cli.following import cancelling_on_interrupt
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
-from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
 from hpcseq.config.schema import Restart
+from hpcseq.console import notice
+from hpcseq.diagnosis import log_parser
+from hpcseq.display import explain, output
 from hpcseq.launch import control, submit
-from hpcseq.launch.status import Observer, Status
+from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs import files
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
-from hpcseq.supervise import gpu_check, last_words
+from hpcseq.supervise.keeper import gpu_check
 
 _PROBE = [sys.executable, *gpu_check.DOCTOR_ARGUMENTS]
 _MAX_MINUTES = 15
@@ -67,5 +68,5 @@ def _report(status: Status) -> Iterator[tuple[str, str, str]]:
         for rank in (rank.rank for rank in attempt.ranks if rank.host == host):
             if status.state == "completed":
                 files.refresh(log := status.run.log_file(attempt.number, rank))
-                printed = last_words.read(log).output
+                printed = log_parser.read(log).output
                 yield host, "ok", f"rank {rank}: {printed.splitlines()[-1]}"

@@ -8,19 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 
 from hpcseq.api import prepare
-from hpcseq.cli import explain, output
 from hpcseq.cli.following import cancelling_on_interrupt
-from hpcseq.cli.progress import Progress
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
-from hpcseq.launch import control, drill, submit
-from hpcseq.launch.status import Status
-from hpcseq.runs.comparison import Comparison, compare
+from hpcseq.console import notice
+from hpcseq.display import explain, output
+from hpcseq.display.progress import Progress
+from hpcseq.drill import schedule
+from hpcseq.drill.comparison import Comparison, compare
+from hpcseq.errors import UsageError
+from hpcseq.launch import control, submit
+from hpcseq.monitor.status import Status
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
 
 _MAX_FAULTS = 1000
 
@@ -51,15 +52,15 @@ def main(args: Namespace) -> int:
     prepare([asked])
     root = Root.of(asked.config)
     scratch = root.new_scratch_root("drill")
-    requests = drill.twins(asked, scratch, args.faults)
+    requests = schedule.twins(asked, scratch, args.faults)
     calm, disturbed = map(Run.of, requests)
     with cancelling_on_interrupt([calm, disturbed]):
         scratch.share_cache_of(root)
-        baseline = drill.Baseline(calm)
+        baseline = schedule.Baseline(calm)
         if not _completes(requests[0], baseline.watch):
             notice("the run fails with no fault dealt; mend that first")
             return 1
-        saboteur = drill.Saboteur(disturbed, baseline, args.faults, args.seed)
+        saboteur = schedule.Saboteur(disturbed, baseline, args.faults, args.seed)
         report = _report(saboteur, _completes(requests[1], saboteur.watch))
         if report.survived:
             shutil.rmtree(scratch.dir, ignore_errors=True)
@@ -87,19 +88,19 @@ def _completes(request: Request, watch: Callable[[Sequence[Status]], None]) -> b
     return status.state == "completed"
 
 
-def _report(saboteur: drill.Saboteur, completed: bool) -> Report:
+def _report(saboteur: schedule.Saboteur, completed: bool) -> Report:
     calm, run = saboteur.baseline.run, saboteur.run
     faults = list(_felt(run, saboteur.dealt))
     losses = [fault.steps_lost for fault in faults if fault.steps_lost is not None]
     missed, comparison = saboteur.count - len(faults), compare(calm, run)
     survived = completed and bool(faults) and not comparison.diverges
-    seconds = round(drill.duration_s(run) - drill.duration_s(calm), 1)
+    seconds = round(schedule.duration_s(run) - schedule.duration_s(calm), 1)
     kept_in = None if survived else str(run.dir.parent)
-    steps = sum(losses) if losses else drill.repeated_steps(run)
+    steps = sum(losses) if losses else schedule.repeated_steps(run)
     return Report(survived, faults, missed, steps, seconds, comparison, kept_in)
 
 
-def _felt(run: Run, dealt: Sequence[drill.Dealt]) -> Iterator[FaultReport]:
+def _felt(run: Run, dealt: Sequence[schedule.Dealt]) -> Iterator[FaultReport]:
     attempts = {attempt.number: attempt for attempt in run.attempts()}
     for blow in dealt:
         if failure := attempts[blow.attempt].failure:

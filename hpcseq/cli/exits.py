@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
+from hpcseq.console import notice
+from hpcseq.errors import UsageError
 
 
 def exit_code_of(command: Callable[[], int]) -> int:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hpcseq import api
-from hpcseq.cli import explain, table
-from hpcseq.cli.progress import Progress
-from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
+from hpcseq.console import notice
+from hpcseq.display import explain, table
+from hpcseq.display.progress import Progress
 from hpcseq.launch import control, submit
-from hpcseq.launch.status import Observer, Status
-from hpcseq.runs.run import Run
+from hpcseq.monitor.status import Observer, Status
+from hpcseq.runs.folder import Run
 
 _MAX_EXPLAINED = 3
 _PAUSE_S = 0.5  # a local run may need every core

@@ -5,17 +5,18 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from hpcseq.cli import output
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
-from hpcseq.launch import control, finding
-from hpcseq.launch.status import Observer, Status
+from hpcseq.console import notice
+from hpcseq.display import output
+from hpcseq.errors import UsageError
+from hpcseq.launch import control
+from hpcseq.monitor import lookup
+from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs import files
 from hpcseq.runs.root import Root
 
 
 def main(args: Namespace) -> int:
-    run = finding.find_one(Root.default(), args.run)
+    run = lookup.find_one(Root.default(), args.run)
     numbers = run.attempt_numbers()
     if args.attempt is not None and args.attempt not in numbers:
         raise UsageError(f"{run.id} has had {len(numbers)} attempts; choose one, counting from 1")

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from hpcseq.cli import arguments, exits
-from hpcseq.config.errors import UsageError, suggest
+from hpcseq.errors import UsageError, suggest
 
 _TAKE_A_COMMAND = ("run", "drill")
 
@@ -30,7 +30,7 @@ def _dispatch(words: list[str]) -> int:
         if not program:
             raise UsageError("nothing follows --; put your command there, or leave it out")
     args = parsers[name].parse_intermixed_args(words, argparse.Namespace(command=program))
-    from hpcseq.scheduler.slurm import SlurmError
+    from hpcseq.backends.slurm.commands import SlurmError
 
     try:
         return int(import_module(f"hpcseq.cli.{name}").main(args))

@@ -6,7 +6,7 @@ from hpcseq.cli.following import launch
 from hpcseq.config.compose import Composer
 from hpcseq.config.overrides import Amendment
 from hpcseq.config.request import Request
-from hpcseq.launch import finding
+from hpcseq.monitor import lookup
 from hpcseq.runs.root import Root
 
 
@@ -17,7 +17,7 @@ def main(args: Namespace) -> int:
     amendment = Amendment(overrides, Composer(args.config_dir))
     requests = []
     # In the order of their making, which puts a run before those that come after it.
-    for run in sorted(finding.find(Root.default(), names), key=lambda run: run.identity.created):
+    for run in sorted(lookup.find(Root.default(), names), key=lambda run: run.identity.created):
         config = amendment.applied_to(run.config())
         config.root = str(run.dir.parent)  # it may have been moved
         requests.append(Request(config, run.identity.command, run.identity.cwd, known_id=run.id))

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from hpcseq import api
-from hpcseq.cli import output
+from hpcseq.backends.slurm import jobs
 from hpcseq.cli.following import launch
 from hpcseq.config import frozen, sweep
 from hpcseq.config.compose import Composer
 from hpcseq.config.request import Request
+from hpcseq.display import output
 from hpcseq.launch import chains, submit
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
-from hpcseq.supervise import slurm_jobs
 
 
 def main(args: Namespace) -> int:
@@ -40,7 +40,7 @@ def _print_plan(requests: Sequence[Request], as_json: bool) -> None:
     for group in submit.groups(requests):
         config, script = group[0].config, None
         if not config.cluster.is_local:
-            script = slurm_jobs.script(config, Root.of(group[0].config).new_batch(), len(group))
+            script = jobs.script(config, Root.of(group[0].config).new_batch(), len(group))
         for request in group:
             run = Run.of(request)
             plan = {"id": run.id, "name": request.config.name, "dir": str(run.dir)}

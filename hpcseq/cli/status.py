@@ -2,20 +2,20 @@
 
 from argparse import Namespace
 
-from hpcseq.cli import choosing, table
-from hpcseq.config.notices import notice
-from hpcseq.launch import finding, overview
+from hpcseq.console import notice
+from hpcseq.display import table
+from hpcseq.monitor import filters, lookup, overview
 from hpcseq.runs.root import Root
 
 
 def main(args: Namespace) -> int:
-    root, conditions = Root.default(), [choosing.Condition.of(text) for text in args.where]
-    everything = overview.survey(finding.select(root, args.runs))
-    shown = choosing.matching(everything, conditions)
+    root, conditions = Root.default(), [filters.Condition.of(text) for text in args.where]
+    everything = overview.survey(lookup.select(root, args.runs))
+    shown = filters.matching(everything, conditions)
     shown = [each for each in shown if not args.state or each.status.state in args.state]
     if args.sort:
-        choosing.check_known(args.sort, everything)
-        shown = choosing.ordered(shown, args.sort, args.reverse)
+        filters.check_known(args.sort, everything)
+        shown = filters.ordered(shown, args.sort, args.reverse)
     elif args.reverse:
         shown.reverse()
     if args.json:

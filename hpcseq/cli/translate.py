@@ -5,22 +5,22 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError, at_least, suggest
-from hpcseq.config.notices import notice
 from hpcseq.config.schema import Config
 from hpcseq.config.trainer import Pair
-from hpcseq.launch import finding
+from hpcseq.console import notice
+from hpcseq.errors import UsageError, at_least, suggest
+from hpcseq.monitor import lookup
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import OBJECTS_FILE
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
 from hpcseq.seq.files import lines_of, read_lines
 
 _CHUNK_LINES = 10_000
 
 
 def main(args: Namespace) -> int:
-    run = finding.find_one(Root.default(), args.run)
+    run = lookup.find_one(Root.default(), args.run)
     if run.identity.command:
         raise UsageError(f"{run.id} ran a program of its own; name a run of the built-in trainer")
     config = run.config()

@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from hpcseq.cli.following import follow, progress_of
-from hpcseq.launch import finding
+from hpcseq.monitor import lookup
 from hpcseq.runs.root import Root
 
 
 def main(args: Namespace) -> int:
-    runs = finding.find(Root.default(), args.runs)
+    runs = lookup.find(Root.default(), args.runs)
     return follow(runs, progress_of(runs, to_stderr=False), as_json=False)

@@ -2,15 +2,15 @@
 
 from argparse import Namespace
 
-from hpcseq.cli import explain, output
-from hpcseq.launch import finding
-from hpcseq.launch.status import Observer, Status
+from hpcseq.display import explain, output
+from hpcseq.monitor import lookup
+from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs.records import Decision, Failure
 from hpcseq.runs.root import Root
 
 
 def main(args: Namespace) -> int:
-    [status] = Observer().look([finding.find_one(Root.default(), args.run)])
+    [status] = Observer().look([lookup.find_one(Root.default(), args.run)])
     if args.json:
         output.print_json([_as_json(status, *ending) for ending in explain.endings(status)])
     else:

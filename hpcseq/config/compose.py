@@ -22,10 +22,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from hpcseq.config import paths, texts
-from hpcseq.config.errors import UsageError, suggest
 from hpcseq.config.models import SCHEMAS, EncoderDecoder
 from hpcseq.config.schema import CPUS_KEY, Config
 from hpcseq.config.source import YamlSource
+from hpcseq.errors import UsageError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.

@@ -5,9 +5,9 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.request import as_values
 from hpcseq.config.schema import Config
+from hpcseq.errors import UsageError
 
 # libyaml is several times faster, but not every build of PyYAML has it.
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)

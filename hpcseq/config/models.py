@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 from typing import Any
 
-from hpcseq.config.errors import UsageError, at_least, fraction
 from hpcseq.config.trainer import Data
+from hpcseq.errors import UsageError, at_least, fraction
 
 _HOME = "hpcseq.seq.models"
 

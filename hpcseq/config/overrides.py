@@ -12,9 +12,9 @@ from hydra.errors import HydraException
 
 from hpcseq.config import texts
 from hpcseq.config.compose import Composer, Resolver
-from hpcseq.config.errors import UsageError
 from hpcseq.config.request import PLACEMENT_KEYS, as_values, lookup
 from hpcseq.config.schema import Config
+from hpcseq.errors import UsageError
 
 _PARSER = OverridesParser.create()
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 
 def expanded(path: str) -> Path:

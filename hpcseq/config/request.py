@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.models import defaults_of
 from hpcseq.config.schema import CPUS_KEY, Config
+from hpcseq.errors import UsageError
 
 # Keys that say where and how carefully a run runs, and not what comes of it.
 PLACEMENT_KEYS = ("cluster", "resources", "restart", "checkpoint", "snapshot", "train.log_every")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpcseq.config import units
-from hpcseq.config.errors import UsageError, at_least, suggest
 from hpcseq.config.trainer import Data, Optim, Train
+from hpcseq.errors import UsageError, at_least, suggest
 
 FATAL_CAUSES = ("exception", "exit", "out_of_memory")
 MAX_RANKS = 16_384

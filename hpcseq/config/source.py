@@ -12,8 +12,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from hpcseq.config import texts
-from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
+from hpcseq.errors import UsageError
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",

@@ -12,10 +12,10 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from hpcseq.config.compose import Composer, Resolver
-from hpcseq.config.errors import UsageError
 from hpcseq.config.overrides import parse
 from hpcseq.config.request import Request, as_values, flat
 from hpcseq.config.schema import CPUS_KEY, Config
+from hpcseq.errors import UsageError
 
 MAX_SWEEP = 100_000
 _MAX_TREES = 1000

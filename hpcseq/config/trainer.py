@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hpcseq.config.errors import UsageError, at_least, fraction
+from hpcseq.errors import UsageError, at_least, fraction
 
 
 class Pair(NamedTuple):

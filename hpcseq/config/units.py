@@ -3,7 +3,7 @@
 import re
 import signal
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _MEGABYTES = {"k": 2**-10, "m": 1, "": 1, "g": 2**10, "t": 2**20}

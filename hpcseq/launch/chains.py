@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.request import Request
-from hpcseq.launch import finding
+from hpcseq.errors import UsageError
 from hpcseq.launch.batches import Waits
-from hpcseq.launch.status import Observer
+from hpcseq.monitor import lookup
+from hpcseq.monitor.status import Observer
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
 
 MAX_PARENTS = 1000
 
@@ -22,7 +22,7 @@ def with_parent_ids(requests: Sequence[Request]) -> list[Request]:
 
     @cache
     def ids(root: str, names: tuple[str, ...], own_name: str) -> list[str]:
-        parents = finding.find(Root(Path(root)), names)
+        parents = lookup.find(Root(Path(root)), names)
         if outsider := next((run for run in parents if str(run.dir.parent) != root), None):
             raise UsageError(f"{outsider.dir} is not under {root}; give both runs one root")
         if own_name in names:

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
+from hpcseq.console import notice
+from hpcseq.errors import UsageError
 from hpcseq.launch import chains, snapshot
-from hpcseq.launch.status import Observer
+from hpcseq.monitor.status import Observer
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import is_ours, spare_added_files
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
 from hpcseq.runs.snapshots import StoredSnapshot, move_strays
 
 

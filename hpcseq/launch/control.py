@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from hpcseq.config.errors import UsageError
-from hpcseq.launch.status import Observer, Status
-from hpcseq.runs.run import Run
-from hpcseq.scheduler import machine, slurm
+from hpcseq.backends.local import machine
+from hpcseq.backends.slurm import commands
+from hpcseq.errors import UsageError
+from hpcseq.monitor.status import Observer, Status
+from hpcseq.runs.folder import Run
 
 _POLL_S = 0.1
 _QUEUE_EXIT_S = 3
@@ -70,7 +71,7 @@ def _interrupt_keeper(run: Run) -> bool:
 
 def _cancel_jobs(statuses: Sequence[Status]) -> None:
     """Call `scancel` before leaving marks, so that a cancel that fails has no later effect."""
-    slurm.cancel([status.job_id for status in statuses if status.job_id])
+    commands.cancel([status.job_id for status in statuses if status.job_id])
     for status in statuses:
         assert status.submission
         with suppress(OSError):  # the job is cancelled all the same
@@ -78,8 +79,8 @@ def _cancel_jobs(statuses: Sequence[Status]) -> None:
     # A job may have made way for a successor before it could see the mark.
     moved = [status.run for status in statuses if _has_successor(status)]
     successors = filter(_is_on_this_slurm, Observer().look(moved))
-    with suppress(slurm.SlurmError):  # a successor also sees the mark when it starts
-        slurm.cancel([status.job_id for status in successors if status.job_id])
+    with suppress(commands.SlurmError):  # a successor also sees the mark when it starts
+        commands.cancel([status.job_id for status in successors if status.job_id])
 
 
 def _has_successor(status: Status) -> bool:

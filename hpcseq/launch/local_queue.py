@@ -18,17 +18,18 @@ from pathlib import Path
 import psutil
 import submitit
 
-from hpcseq.config.notices import notice
+from hpcseq.backends import job_script
+from hpcseq.backends.allocation import LocalAllocation
+from hpcseq.backends.local import machine
+from hpcseq.backends.local.slots import Lease, Slots
 from hpcseq.config.schema import Cluster, Resources
-from hpcseq.launch.slots import Lease, Slots
-from hpcseq.launch.status import Observer
+from hpcseq.console import notice
+from hpcseq.monitor.status import Observer
 from hpcseq.runs import unwritable
 from hpcseq.runs.batch import Batch
+from hpcseq.runs.folder import Run
 from hpcseq.runs.records import Handover, Process
-from hpcseq.runs.run import Run
-from hpcseq.scheduler import machine
-from hpcseq.scheduler.allocation import LocalAllocation
-from hpcseq.supervise import job_script, settle
+from hpcseq.supervise.coordinator import finalize
 
 _POLL_S, _LONGEST_POLL_S = 0.05, 0.5
 _STRAGGLERS_S = 15  # as srun's --wait: once a keeper has exited, the rest get this long
@@ -104,7 +105,7 @@ class LocalJob:
 
     def settle(self) -> None:
         job_output = job_script.output(self._batch.job_log(self._job.job_id))
-        settle.after_keepers(self.run, self.submission, self._allocation, job_output)
+        finalize.after_keepers(self.run, self.submission, self._allocation, job_output)
 
 
 def work_through(batch: Batch) -> None:
@@ -158,7 +159,7 @@ def _plan(run: Run) -> tuple[Cluster, Resources]:
 
 
 def _is_wanted(run: Run, submission: int) -> bool:
-    return settle.is_wanted(run, submission) and not run.cancel_requested(submission)
+    return finalize.is_wanted(run, submission) and not run.cancel_requested(submission)
 
 
 def _await_parents(batch: Batch, members: Sequence[tuple[Run, int]]) -> None:

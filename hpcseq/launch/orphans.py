@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
+from hpcseq.backends.slurm import commands
 from hpcseq.config.request import Request
+from hpcseq.console import notice
+from hpcseq.errors import UsageError
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
-from hpcseq.scheduler import slurm
 
 _PATIENCE_S = 120
 _LOCAL_POLL_S, _SLURM_POLL_S = 0.1, 1
@@ -30,10 +30,10 @@ def end(requests: Sequence[Request]) -> None:
         runs = set(map(Run.of, own))
         _end(partial(_keepers, runs), _terminate, "process", _LOCAL_POLL_S)
         needs_slurm = not all(request.config.cluster.is_local for request in own)
-        if needs_slurm or slurm.is_configured():
+        if needs_slurm or commands.is_configured():
             # If Slurm does not answer, the job's own keeper 0 finds its folder gone.
-            with suppress(slurm.SlurmError):
-                _end(partial(_jobs, root, runs), slurm.cancel, "job", _SLURM_POLL_S)
+            with suppress(commands.SlurmError):
+                _end(partial(_jobs, root, runs), commands.cancel, "job", _SLURM_POLL_S)
 
 
 def _end(
@@ -77,12 +77,12 @@ def _jobs(root: Root, runs: Collection[Run]) -> list[str]:
     members = cache(lambda batch: batch.members() if batch.exists else None)
     claimed = cache(partial(_claimed_batches, root))
     found = []
-    for job_id, job in slurm.own_jobs().items():
+    for job_id, job in commands.own_jobs().items():
         if job.is_off_its_nodes or not (batch := root.batch_of(Path(job.script))):
             continue
         with suppress(UsageError, IndexError):  # a damaged record proves nothing
             if listed := members(batch):
-                run, _ = listed[slurm.array_index(job_id)]
+                run, _ = listed[commands.array_index(job_id)]
                 is_orphan = run in runs and not run.exists
             else:  # the whole root was deleted, and with it the record of which run this was
                 is_orphan = job.state != "PENDING" and batch.name not in claimed()

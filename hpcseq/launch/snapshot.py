@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
 from hpcseq.config.request import Request
+from hpcseq.console import notice
+from hpcseq.errors import UsageError
 from hpcseq.launch.sources import is_source, read_sources
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import sha256

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.runs.root import Root
 
 MAX_MEGABYTES, MAX_SOURCE_FILES, MAX_ENTRIES = 100, 20_000, 500_000

@@ -5,18 +5,19 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
+from hpcseq.backends.local import machine
+from hpcseq.backends.slurm import commands, sbatch
+from hpcseq.backends.slurm.throttle import Throttle
 from hpcseq.config.request import Request
+from hpcseq.console import notice
+from hpcseq.errors import UsageError
 from hpcseq.launch import batches, chains, orphans
 from hpcseq.launch.batches import Order
 from hpcseq.launch.snapshot import Snapshots
-from hpcseq.launch.status import Observer, Status
-from hpcseq.launch.throttle import Throttle
+from hpcseq.monitor.status import Observer, Status
+from hpcseq.runs.folder import Run
 from hpcseq.runs.records import NOBODY
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
-from hpcseq.scheduler import machine, sbatch, slurm
 
 _RIVAL_POLL_S = 0.5
 _STOPPING_S, _STOPPING_POLL_S = 120, 1
@@ -164,13 +165,13 @@ def _submit_all(orders: Sequence[Order], snapshots: Snapshots) -> list[Order]:
             while waiting:
                 size = len(waiting)
                 if size > 1 and not config.cluster.is_local:
-                    array_size = array_size or slurm.max_array_size()
+                    array_size = array_size or commands.max_array_size()
                     size = min(size, array_size)
                 try:
                     for run in _submit_batch(waiting[:size], throttle, snapshots):
                         del left[run]
                     del waiting[:size]
-                except slurm.SlurmError as error:
+                except commands.SlurmError as error:
                     if not error.is_over_limit or size == 1:
                         raise sbatch.refusal(error, sbatch.options(config)) from None
                     array_size = size // 2  # a part may still fit

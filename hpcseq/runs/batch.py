@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.runs import files
+from hpcseq.runs.folder import Claim, Run
 from hpcseq.runs.records import Handover, Process
-from hpcseq.runs.run import Claim, Run
 
 
 @dataclass(frozen=True)

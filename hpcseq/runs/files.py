@@ -15,7 +15,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 Record = TypeVar("Record")
 _STALE_TRIES = _REMOVAL_TRIES = 5

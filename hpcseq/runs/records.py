@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 FORMAT = 1
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcseq.config import paths
-from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
+from hpcseq.errors import UsageError
 from hpcseq.runs import files
 from hpcseq.runs.batch import Batch
+from hpcseq.runs.folder import Run
 from hpcseq.runs.names import CACHE
-from hpcseq.runs.run import Run
 
 RUN_IDS = "*-" + "[0-9a-f]" * 10  # a glob
 

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import msgspec
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import sha256
+from hpcseq.runs.folder import Run
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import RUN_IDS, Root
-from hpcseq.runs.run import Run
 
 _MAX_NAMED = 3
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.runs import files, names
 
 _FORMAT = 1  # a new one leaves the old entries unused

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 MAX_LINE_CHARACTERS = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -6,7 +6,7 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.runs import files
 
 URL = "https://raw.githubusercontent.com/multi30k/dataset/a3d2e0d/data/task1/raw"

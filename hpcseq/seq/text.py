@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.seq.cache import Cache
 from hpcseq.seq.files import read_lines
 from hpcseq.seq.vocabulary import PAD, Vocabulary

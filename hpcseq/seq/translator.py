@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.schema import Config
 from hpcseq.config.trainer import Pair
+from hpcseq.errors import UsageError
 from hpcseq.runs import files
 from hpcseq.runs.names import VOCABULARY
 from hpcseq.seq import hardware, models, weights

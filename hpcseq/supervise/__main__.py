@@ -11,11 +11,11 @@ import sys
 from pathlib import Path
 
 from hpcseq.runs.batch import Batch
-from hpcseq.runs.run import Claim, Run, Superseded
+from hpcseq.runs.folder import Claim, Run, Superseded
 from hpcseq.runs.unwritable import Unwritable
-from hpcseq.supervise.coordinator import coordinate
-from hpcseq.supervise.keeper import Keeper
-from hpcseq.supervise.post import KEEPER_SIGNALS, Post
+from hpcseq.supervise.coordinator.restart_loop import coordinate
+from hpcseq.supervise.keeper.keeper import Keeper
+from hpcseq.supervise.placement import KEEPER_SIGNALS, Post
 
 
 def post_of(words: list[str]) -> Post:

@@ -7,18 +7,19 @@ the job's, says whether the run completed.
 import sys
 from pathlib import Path
 
+from hpcseq.backends import job_script
+from hpcseq.backends.allocation import SlurmAllocation
 from hpcseq.runs.batch import Batch
-from hpcseq.runs.run import Superseded
+from hpcseq.runs.folder import Superseded
 from hpcseq.runs.unwritable import Unwritable
-from hpcseq.scheduler.allocation import SlurmAllocation
-from hpcseq.supervise import job_script, settle
-from hpcseq.supervise.post import member_of
+from hpcseq.supervise.coordinator import finalize
+from hpcseq.supervise.placement import member_of
 
 batch = Batch(Path(sys.argv[1]))
 allocation = SlurmAllocation.current(batch.job_log)
 try:
     run, submission = member_of(batch, allocation)
-    settle.after_keepers(run, submission, allocation, job_script.output(allocation.log))
+    finalize.after_keepers(run, submission, allocation, job_script.output(allocation.log))
 except Superseded as error:
     sys.exit(f"hpcseq: {error}")
 except Unwritable as error:

@@ -12,8 +12,8 @@ from ipaddress import ip_address
 import psutil
 
 from hpcseq.config.schema import Cluster
+from hpcseq.ipc.messages import Start
 from hpcseq.runs.records import Finding
-from hpcseq.supervise.wire import Start
 
 _CONNECT_S = 10
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from hpcseq.config import frozen
 from hpcseq.config.schema import Config
+from hpcseq.ipc.heartbeat import VARIABLE, Pulse, Scratch
 from hpcseq.runs import files
-from hpcseq.runs.pulse import VARIABLE, Pulse, Scratch
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 
 
 def config() -> Config:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpcseq.worker import checksums
+from hpcseq.worker.checkpoint import checksums
 
 
 def digest(value: object) -> int:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from hpcseq.runs import files
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from hpcseq.worker import loaders, warnings
 from hpcseq.worker.digest import digest
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from hpcseq.runs import files, flight_recorder
-from hpcseq.runs.run import Run
+from hpcseq.ipc import flight_recorder
+from hpcseq.runs import files
+from hpcseq.runs.folder import Run
 from hpcseq.worker import context
 
 # gloo's comes first, since NCCL's asks a GPU that may not answer.

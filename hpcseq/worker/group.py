@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hpcseq.runs.pulse import Phase
+from hpcseq.ipc.heartbeat import Phase
 from hpcseq.worker import context, flight_recorder, loader_workers, waiting
 
 Value = TypeVar("Value")

@@ -9,21 +9,22 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, SupportsFloat
 
+from hpcseq.ipc.heartbeat import Phase
 from hpcseq.runs import files, unwritable
 from hpcseq.runs.checkpoints import LOOP_FILE
-from hpcseq.runs.pulse import Phase
-from hpcseq.runs.run import OWN_NAMES
-from hpcseq.worker import context, exactness, loader_workers, loaders, state
+from hpcseq.runs.folder import OWN_NAMES
+from hpcseq.worker import context, exactness, loader_workers, loaders
 from hpcseq.worker import randomness as generators
+from hpcseq.worker.checkpoint import state
+from hpcseq.worker.checkpoint.just_in_time import Rescue, optimizers
+from hpcseq.worker.checkpoint.saver import Remainder
+from hpcseq.worker.checkpoint.writer import Writer
 from hpcseq.worker.digest import digest
 from hpcseq.worker.group import Peers
-from hpcseq.worker.pacer import Pacer, newest_checkpoint
 from hpcseq.worker.position import Item, Position
 from hpcseq.worker.publishing import Publisher
-from hpcseq.worker.rescue import Rescue, optimizers
-from hpcseq.worker.saver import Remainder
+from hpcseq.worker.step_controller import Pacer, newest_checkpoint
 from hpcseq.worker.warnings import warn
-from hpcseq.worker.writer import Writer
 
 
 class _RepeatedTop(NamedTuple):

@@ -10,8 +10,8 @@ import threading
 import time
 from types import FrameType
 
-from hpcseq.runs.pulse import Phase, Pulse
-from hpcseq.worker.alarm import leave_signals_to_the_main_thread
+from hpcseq.ipc.heartbeat import Phase, Pulse
+from hpcseq.worker.emergency_save import leave_signals_to_the_main_thread
 
 _COLLECTIVES = re.compile(r"torch/(distributed/(distributed_c10d|utils)\.py|nn/parallel/)")
 

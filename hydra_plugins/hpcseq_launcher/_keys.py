@@ -4,10 +4,10 @@ import math
 from functools import cache
 from pathlib import Path
 
-from hpcseq.config.notices import notice
+from hpcseq.backends.slurm import commands
 from hpcseq.config.schema import Cluster, Config, Resources
+from hpcseq.console import notice
 from hpcseq.runs.root import Root
-from hpcseq.scheduler import slurm
 from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
 
 _SBATCH_KEYS = ("gres", "mem_per_gpu", "mem_per_cpu", "exclude", "comment")
@@ -71,7 +71,7 @@ def _count(request: object) -> int:
 
 @cache
 def _cluster_here() -> str:
-    if slurm.is_here():
+    if commands.is_here():
         return "slurm"
     notice("there is no Slurm here, so the jobs run on this machine")
     return "local"

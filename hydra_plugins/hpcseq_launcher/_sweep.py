@@ -14,16 +14,16 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from hpcseq import api
-from hpcseq.cli import explain
 from hpcseq.cli.following import cancelling_on_interrupt
-from hpcseq.cli.progress import Progress
-from hpcseq.config.errors import UsageError
 from hpcseq.config.request import Request
+from hpcseq.display import explain
+from hpcseq.display.progress import Progress
+from hpcseq.errors import UsageError
 from hpcseq.launch import control, submit
 from hpcseq.launch.snapshot import Snapshots
-from hpcseq.launch.status import Status
+from hpcseq.monitor.status import Status
 from hpcseq.runs import files
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from hydra_plugins.hpcseq_launcher import _job, _keys
 from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from tests.harness import program
 
 

@@ -10,9 +10,9 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from hpcseq.runs import curves
+from hpcseq.monitor import curves
+from hpcseq.runs.folder import Run
 from hpcseq.runs.records import Pace
-from hpcseq.runs.run import Run
 from tests.harness import User, python
 
 NAME = "</title></script><script>alert(1)</script><!-- 'a' \"b\" &amp; $style\nc"

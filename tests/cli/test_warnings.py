@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from tests.harness import User
 
 DIES_ONCE = ["--", "sh", "-c", '[ "$HPCSEQ_ATTEMPT" = 2 ] || kill -9 $$']

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from tests.cluster.hosts import PREEMPT, TWO_NODES, fetch, hosts_of, own_program, until
 from tests.harness import REPOSITORY, SHORT, python, result
 
@@ -37,7 +37,9 @@ def test_an_old_attempt_cannot_commit_once_a_new_one_has_begun_elsewhere(on_nfs,
     run = Run(user.home / "run")
     old = user.spawn(run.dir, program=own_program("lingering")[1:], host="n1")
     assert old.stdout.readline() == "writing\n"
-    begin = f"from hpcseq.runs.run import Path, Run; Run(Path('{run.dir}')).begin_attempt(2, 1, '')"
+    begin = (
+        f"from hpcseq.runs.folder import Path, Run; Run(Path('{run.dir}')).begin_attempt(2, 1, '')"
+    )
     user.shell(sys.executable, "-c", begin, host="n2")
     assert old.communicate("commit\n") == ("refused\n", "")
     assert run.checkpoints.steps() == [10]

@@ -4,7 +4,7 @@ import pytest
 
 from hpcseq.config import frozen, sweep
 from hpcseq.config.compose import Composer
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from tests.harness import REPOSITORY
 
 

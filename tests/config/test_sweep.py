@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 FILES = {
     "experiment/linked": "args: {twice: '${seed}', deep: {a: 1}}\nname: 'n${train.steps}'",

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from hpcseq.config.compose import Composer
-from hpcseq.config.errors import UsageError
 from hpcseq.config.models import Conv, Transformer
 from hpcseq.config.trainer import Data, Optim, Train
+from hpcseq.errors import UsageError
 
 
 @pytest.mark.parametrize(

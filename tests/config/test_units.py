@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcseq.config import units
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 
 
 @pytest.mark.parametrize(

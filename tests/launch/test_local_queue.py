@@ -3,7 +3,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hpcseq.scheduler import machine
+from hpcseq.backends.local import machine
 from tests.harness import program, until
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hpcseq.runs.folder import Claim
 from hpcseq.runs.records import Submission
-from hpcseq.runs.run import Claim
 from tests.harness import program, until
 
 HELD = ["cluster=slurm", "cluster.sbatch.hold=true"]

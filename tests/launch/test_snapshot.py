@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.launch import sources
 from hpcseq.launch.snapshot import Snapshot
 

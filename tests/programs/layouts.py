@@ -14,7 +14,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._pytree import tree_map_only
 
 import hpcseq
-from hpcseq.worker import state, writer
+from hpcseq.worker.checkpoint import state, writer
 from hpcseq.worker.group import Peers
 
 hpcseq.join()

@@ -4,7 +4,7 @@ import faults
 
 from hpcseq import worker
 from hpcseq.seq import train
-from hpcseq.worker import state
+from hpcseq.worker.checkpoint import state
 
 take_step, write_state = train.Trainer.step, state.write
 

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.trainer import Data
+from hpcseq.errors import UsageError
 from hpcseq.seq import corpus
 from hpcseq.seq.cache import Cache
 from hpcseq.seq.files import read_lines

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.config.errors import UsageError
 from hpcseq.config.trainer import Data
+from hpcseq.errors import UsageError
 from hpcseq.seq import corpus, multi30k
 from hpcseq.seq.cache import Cache
 

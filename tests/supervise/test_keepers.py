@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hpcseq.scheduler import device_masks
+from hpcseq.backends import device_masks
 from tests.harness import keeper_of, program, python
 
 PRINT_ENVIRONMENT = python("import json, os; print(json.dumps(dict(os.environ)))")

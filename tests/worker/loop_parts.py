@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import hpcseq.worker
 from hpcseq.runs.checkpoints import OBJECTS_FILE
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from hpcseq.worker import position
 from tests.harness import curve
 

@@ -11,7 +11,7 @@ import torch
 
 import hpcseq
 from hpcseq.runs.checkpoints import LOOP_FILE
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 from hpcseq.worker import exactness
 from tests.harness import python
 from tests.worker import loop_parts

@@ -11,9 +11,9 @@ import pytest
 import hpcseq
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import Checkpoints
-from hpcseq.runs.run import Run
-from hpcseq.worker import pacer
-from hpcseq.worker.writer import Writer
+from hpcseq.runs.folder import Run
+from hpcseq.worker import step_controller
+from hpcseq.worker.checkpoint.writer import Writer
 from tests.harness import REPOSITORY, python, until
 from tests.worker.loop_parts import EPOCHS, NEVER, PROCESSES, STEPS, Fault, Parts, result
 
@@ -88,7 +88,7 @@ def test_a_fault_while_a_checkpoint_is_replaced_leaves_one(
 
 
 def finish_during_an_outage(folder):
-    os.environ["HPCSEQ_RUN_DIR"], pacer._LAST_SAVE_PAUSES_S = str(folder), (0, 0)
+    os.environ["HPCSEQ_RUN_DIR"], step_controller._LAST_SAVE_PAUSES_S = str(folder), (0, 0)
     outage = [OSError(errno.EIO, "")] * 2 + [mock.DEFAULT]
     with mock.patch.object(Writer, "_write_first", side_effect=outage):
         list(hpcseq.Loop().steps(1))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
 from hpcseq.worker import nccl
-from hpcseq.worker.boundary import Boundary
+from hpcseq.worker.checkpoint.step_snapshot import Boundary
 
 MODE, OLDER = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
 

@@ -4,11 +4,11 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from hpcseq.cli.output import counted
 from hpcseq.cli.report import contents, page, tensorboard
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import notice
-from hpcseq.launch import finding, overview
+from hpcseq.console import notice
+from hpcseq.display.output import counted
+from hpcseq.errors import UsageError
+from hpcseq.monitor import lookup, overview
 from hpcseq.runs import files
 from hpcseq.runs.root import Root
 
@@ -21,7 +21,7 @@ def main(args: Namespace) -> int:
     if args.tensorboard:
         tensorboard.check_installed()
     root = Root.default()
-    overviews = overview.survey(finding.select(root, args.runs))
+    overviews = overview.survey(lookup.select(root, args.runs))
     if not overviews:
         notice(f"no runs in {root.dir}; start one with `hpcseq run`, or set HPCSEQ_ROOT")
     if args.output:

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import escaped, pass_over
-from hpcseq.launch import overview
-from hpcseq.launch.overview import Overview
-from hpcseq.runs import curves, usage
+from hpcseq.console import escaped, pass_over
+from hpcseq.errors import UsageError
+from hpcseq.monitor import curves, overview, usage
+from hpcseq.monitor.overview import Overview
 from hpcseq.runs.records import Failure
 
 _PAGE_POINTS = 100_000  # shared among all curves

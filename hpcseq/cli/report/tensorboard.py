@@ -5,9 +5,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from hpcseq.config.errors import UsageError
-from hpcseq.runs import curves, files, metrics
-from hpcseq.runs.run import Run
+from hpcseq.errors import UsageError
+from hpcseq.monitor import curves
+from hpcseq.runs import files, metrics
+from hpcseq.runs.folder import Run
 
 _SUFFIX = ".hpcseq"  # tells our files from any that the user's program wrote
 

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 
 from hpcseq.cli.top.board import Board
-from hpcseq.config.errors import UsageError
-from hpcseq.launch import finding
+from hpcseq.errors import UsageError
+from hpcseq.monitor import lookup
 from hpcseq.runs.root import Root
 
 
@@ -14,7 +14,7 @@ def main(args: Namespace) -> int:
     if not (os.isatty(0) and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
         raise UsageError("top needs a terminal; use `hpcseq status`, or connect with `ssh -t`")
     root = Root.default()
-    finding.find(root, args.runs)  # a wrong name gets its one line before the screen is taken
+    lookup.find(root, args.runs)  # a wrong name gets its one line before the screen is taken
     from hpcseq.cli.top.app import Top
 
     app = Top(Board(root, args.runs))

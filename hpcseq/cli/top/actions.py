@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 
-from hpcseq.config.errors import UsageError
+from hpcseq.errors import UsageError
 from hpcseq.launch import control
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 
 
 def cancel(run: Run) -> str:

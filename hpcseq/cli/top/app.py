@@ -17,16 +17,16 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import Footer, Input, Static
 
+from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.cli.top import actions
 from hpcseq.cli.top.board import Board, View, matching
 from hpcseq.cli.top.details import Details, Reader
 from hpcseq.cli.top.panes import CurvePane, Question, TextPane
 from hpcseq.cli.top.run_list import RunList
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import escaped
-from hpcseq.launch.status import Status
-from hpcseq.runs.run import Run
-from hpcseq.scheduler.slurm import SlurmError
+from hpcseq.console import escaped
+from hpcseq.errors import UsageError
+from hpcseq.monitor.status import Status
+from hpcseq.runs.folder import Run
 
 _EVERY_S = 1
 _REST_PER_WORK = 5  # a login node is shared

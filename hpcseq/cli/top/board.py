@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hpcseq.cli import choosing, table
-from hpcseq.config.errors import UsageError
-from hpcseq.config.notices import escaped
-from hpcseq.launch import finding, overview
-from hpcseq.launch.overview import Overview
-from hpcseq.launch.status import Observer, Status
+from hpcseq.console import escaped
+from hpcseq.display import table
+from hpcseq.errors import UsageError
+from hpcseq.monitor import filters, lookup, overview
+from hpcseq.monitor.overview import Overview
+from hpcseq.monitor.status import Observer, Status
+from hpcseq.runs.folder import Run
 from hpcseq.runs.root import Root
-from hpcseq.runs.run import Run
 
 _ENDED_CHECKED_AT_ONCE = 100
 
@@ -60,7 +60,7 @@ class Board:
         if (folders := self._root.folders()) == self._folders:
             return
         try:
-            runs = finding.select(self._root, self._names)
+            runs = lookup.select(self._root, self._names)
         except UsageError:  # a named run has been removed, and the others are still of interest
             runs = [run for run in self._runs if run.exists]
         self._folders, self._runs = folders, {run: self._runs.get(run, run) for run in runs}
@@ -102,7 +102,7 @@ class Board:
 def matching(lines: list[Line], word: str) -> list[Line]:
     """The word is a test, as for `status --where`, or else text to look for."""
     try:
-        found = choosing.matching([line.overview for line in lines], [choosing.Condition.of(word)])
+        found = filters.matching([line.overview for line in lines], [filters.Condition.of(word)])
     except UsageError:
         return [line for line in lines if word.lower() in " ".join(line.cells).lower()]
     runs = {each.run for each in found}

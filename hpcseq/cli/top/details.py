@@ -4,10 +4,11 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hpcseq.cli import explain, output
-from hpcseq.launch.status import Status
-from hpcseq.runs import curves, files
-from hpcseq.runs.run import Run
+from hpcseq.display import explain, output
+from hpcseq.monitor import curves
+from hpcseq.monitor.status import Status
+from hpcseq.runs import files
+from hpcseq.runs.folder import Run
 
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 1 << 16, 200, 1000
 

@@ -10,10 +10,10 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Static
 
-from hpcseq.cli import output
 from hpcseq.cli.top import plot
 from hpcseq.cli.top.details import Details
-from hpcseq.runs.curves import Curve
+from hpcseq.display import output
+from hpcseq.monitor.curves import Curve
 
 
 class CurvePane(Widget):

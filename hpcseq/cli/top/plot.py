@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from rich.text import Text
 
-from hpcseq.runs.curves import Point, thinned
+from hpcseq.monitor.curves import Point, thinned
 
 _BLANK = 0x2800
 _BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # by row and column

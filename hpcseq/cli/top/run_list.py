@@ -13,8 +13,8 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from hpcseq.cli.table import HEADINGS
 from hpcseq.cli.top.board import Line
+from hpcseq.display.table import HEADINGS
 
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "cancelled": "yellow"}
 _GIVE_WAY = {"KEYS": 16, "STATE": 10, "RUN": 16}  # and how narrow each may get

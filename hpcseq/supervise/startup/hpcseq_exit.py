@@ -1,4 +1,4 @@
-"""Records how this Python ends, for `supervise/exits.py` to read.
+"""Records how this Python ends, for `diagnosis/exits.py` to read.
 
 An exit status does not say enough. A shell script may drop it, a crash at shutdown replaces it,
 and it does not tell an uncaught exception from one that was only logged.

@@ -61,9 +61,9 @@ run_the_shadowed_one()
 import hpcseq_exit  # type: ignore[import-not-found]  # noqa: E402
 
 if (offer := os.environ.pop("HPCSEQ_STANDBY", None)) and hasattr(sys, "orig_argv"):  # 3.10 on
-    import hpcseq_standby
+    import hpcseq_fork_server
 
-    hpcseq_standby.begin(json.loads(offer))
+    hpcseq_fork_server.begin(json.loads(offer))
 hpcseq_exit.begin()
 if stop_signal := os.environ.get("HPCSEQ_STOP_SIGNAL"):
     import hpcseq_shield

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from hpcseq.runs.run import Run
+from hpcseq.runs.folder import Run
 
 run = Run(Path(sys.argv[1]))
 run.begin_attempt(1, 1, "old")

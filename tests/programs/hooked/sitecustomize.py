@@ -5,7 +5,7 @@ import os
 if "RANK" in os.environ:
     import faults
 
-    from hpcseq.worker.pacer import Pacer
+    from hpcseq.worker.step_controller import Pacer
 
     end_step = Pacer.end_step
 

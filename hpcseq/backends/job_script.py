@@ -1,0 +1,36 @@
+"""The part of a job that comes before its keepers: `cluster.setup`, and what it printed."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpcseq.diagnosis import log_parser
+from hpcseq.runs import unwritable
+from hpcseq.runs.records import Failure
+
+_FAILED = "cluster.setup failed at: "
+
+
+def setup(commands: Sequence[str]) -> list[str]:
+    """Shell lines that stop at the first command to fail. `set -e` would break `conda activate`."""
+    lines = []
+    for command in commands:
+        if command.strip() and not command.lstrip().startswith("#"):
+            complaint = shlex.quote(_FAILED + " ".join(command.split()))
+            lines.append(f"{{ {command}\n}} || {{ echo {complaint}; exit 1; }}")
+    return lines
+
+
+def output(log: Path) -> str:
+    return log_parser.read(log).output
+
+
+def told_failure(job_output: str) -> Failure | None:
+    """Return the failure that a job could only print: of its setup, or of writing its records."""
+    if complaint := re.search(rf"(?m)^hpcseq: ({unwritable.COMPLAINT} .*)", job_output):
+        return Failure("exception", complaint[1])
+    before, _, last_line = job_output.rpartition("\n")
+    if not last_line.startswith(_FAILED):
+        return None
+    return Failure("exception", last_line, output=before, key="cluster.setup")

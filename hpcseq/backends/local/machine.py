@@ -1,0 +1,72 @@
+"""This machine's cores, GPUs and processes."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from hpcseq.backends import device_masks
+from hpcseq.config.schema import Resources
+from hpcseq.errors import UsageError
+
+_CLOCK_SLACK_S = 60
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def gpus() -> list[str]:
+    """Return the GPUs that this user may take, by their numbers or UUIDs."""
+    is_rocm = device_masks.means_rocm(os.environ)
+    if (visible := device_masks.visible(device_masks.reconciled(os.environ), is_rocm)) is not None:
+        return visible
+    command, each = (
+        (["rocminfo"], r"Device Type:\s+GPU") if is_rocm else (["nvidia-smi", "-L"], r"^GPU ")
+    )
+    if not shutil.which(command[0]):
+        return []
+    listing = subprocess.run(command, capture_output=True, text=True).stdout
+    return [str(index) for index, _ in enumerate(re.findall(each, listing, re.MULTILINE))]
+
+
+def showing_only(names: Sequence[str]) -> list[str]:
+    """Return the words before a command that limit it to these of `gpus()`."""
+    mask = device_masks.ROCR if device_masks.means_rocm(os.environ) else device_masks.CUDA
+    others = [word for name in device_masks.NAMES if name != mask for word in ("-u", name)]
+    return ["env", *others, f"{mask}={','.join(names)}"]
+
+
+def fit(asked: Resources) -> Resources:
+    """A request as one node of this machine's size. An explicit number of ranks is kept."""
+    gpu_count = min(asked.nodes * asked.gpus_per_node, len(gpus())) if asked.gpus_per_node else 0
+    ranks = asked.nodes * asked.node_ranks
+    if asked.procs_per_node is None:
+        ranks = min(ranks, gpu_count or cores())
+    elif 0 < gpu_count < ranks:
+        raise UsageError(
+            f"{ranks} ranks need a GPU each, and this machine has {gpu_count}; "
+            "lower resources.procs_per_node, or leave it unset"
+        )
+    size = replace(asked, nodes=1, gpus_per_node=gpu_count, procs_per_node=ranks)
+    cpus = size.rank_cpus or size.cpu_share(cores(), len(gpus()))
+    return replace(size, cpus_per_proc=max(1, min(cpus, cores() // ranks)))
+
+
+def is_alive(host: str, pid: int, since: float) -> bool | None:
+    """Whether a process that existed at `since` still does. None if it is on another host."""
+    if host != socket.gethostname():
+        return None
+    import psutil  # slow to import, and `status` seldom needs it
+
+    try:
+        process = psutil.Process(pid)
+        is_newcomer = process.create_time() > since + _CLOCK_SLACK_S
+        return not is_newcomer and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,104 @@
+"""Cores and GPUs of this machine, shared among the local runs of one root."""
+
+import fcntl
+import hashlib
+import os
+import stat
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hpcseq.backends.local import machine
+from hpcseq.config.schema import Resources
+from hpcseq.errors import UsageError
+
+_LOCAL_FOLDERS = ("/tmp", "/dev/shm")  # for a $TMPDIR on a file system without flock
+
+
+@dataclass
+class Lease:
+    """Locks that the kernel frees when their holder dies."""
+
+    gpus: list[str] = field(default_factory=list)
+    locks: list[int] = field(default_factory=list)  # file descriptors
+
+    def release(self) -> None:
+        while self.locks:
+            os.close(self.locks.pop())
+
+
+class Slots:
+    def __init__(self, root: Path) -> None:
+        self._key = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
+
+    def take(self, resources: Resources) -> Lease | None:
+        """All that a run needs, or nothing. A run that outgrows the machine has it alone."""
+        folder, lease = _private(lock_folder() / self._key), Lease()
+        cores = [str(core) for core in range(machine.cores())]
+        needed = min(resources.node_ranks * (resources.cpus_per_proc or 1), len(cores))
+        if len(_lock_some(folder, "core", cores, needed, lease)) == needed:
+            if wanted := resources.gpus_per_node:
+                lease.gpus = _lock_some(folder, "gpu", machine.gpus(), wanted, lease)
+            if len(lease.gpus) == wanted:
+                return lease
+        lease.release()
+        return None
+
+
+def lock_folder() -> Path:
+    """Return this user's folder for locks, on a file system that has them.
+
+    It is not under the root, which other machines use too.
+    """
+    problems = []
+    for parent in dict.fromkeys((tempfile.gettempdir(), *_LOCAL_FOLDERS)):
+        try:
+            folder = _private(Path(parent, f"hpcseq-{os.getuid()}"))
+            if (lock := _lock(folder / "trial")) is not None:
+                os.close(lock)
+            return folder
+        except OSError as error:  # without flock: ENOSYS, ENOLCK, or 524 on Cray's DVS
+            problems.append(f"{parent}: {error.strerror}")
+    raise UsageError(
+        f"local runs need file locks ({'; '.join(problems)}); set TMPDIR to a local folder"
+    )
+
+
+def _private(folder: Path) -> Path:
+    """Create a folder that only this user can enter. Anyone may have taken its name first."""
+    try:
+        folder.mkdir(mode=0o700)
+    except FileExistsError:
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
+            raise UsageError(
+                f"{folder} is meant for the locks of local runs, but is a link, a file or another "
+                "user's; remove it, or set TMPDIR to a folder of your own"
+            ) from None
+        if found.st_mode & 0o077:
+            folder.chmod(0o700)
+    return folder
+
+
+def _lock_some(folder: Path, kind: str, names: list[str], count: int, lease: Lease) -> list[str]:
+    taken: list[str] = []
+    for name in names:
+        if len(taken) == count:
+            break
+        if (lock := _lock(folder / f"{kind}-{name.replace('/', '_')}")) is not None:
+            lease.locks.append(lock)
+            taken.append(name)
+    return taken
+
+
+def _lock(path: Path) -> int | None:
+    """Return a descriptor that holds the file's lock, or None if another does."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    return descriptor

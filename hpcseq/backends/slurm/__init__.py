@@ -1,0 +1,1 @@
+"""Slurm as a backend. No other package runs a Slurm command."""

@@ -1,0 +1,108 @@
+"""Getting a run its next allocation: a requeue of its job, or where that is refused a new job."""
+
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from hpcseq.backends.allocation import Allocation, SlurmAllocation
+from hpcseq.backends.slurm import commands, sbatch
+from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.config.schema import Config
+from hpcseq.runs import unwritable
+from hpcseq.runs.folder import Run
+from hpcseq.runs.records import NOBODY, Submission
+from hpcseq.runs.root import Root
+
+_FOR_THE_FIRST_JOB = ("begin", "dependency", "hold")
+_ONE_AT_A_TIME = threading.Lock()  # or two threads could each submit a successor
+
+
+def go_on(
+    run: Run, submission: int, allocation: Allocation, suspects: Sequence[str] = ()
+) -> list[str]:
+    """Return those of the suspect hosts that the run will keep off.
+
+    A second call does only what the first did not get to.
+    """
+    if not isinstance(allocation, SlurmAllocation):
+        return []  # the local queue starts afresh any run whose keepers exit before its end
+    if run.is_lost():
+        return []
+    options, avoided = _avoiding(run.config(), suspects)
+    with _ONE_AT_A_TIME:
+        job_id = unwritable.retry(lambda: _next_job(run, submission, allocation, options))
+    if job_id and avoided:
+        with suppress(SlurmError):
+            commands.exclude(job_id, options["exclude"])
+            return avoided
+    return []
+
+
+def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, list[str]]:
+    """The next job's options, without as many of the suspects as it can spare."""
+    options, avoided = sbatch.options(config), []
+    for option in _FOR_THE_FIRST_JOB:
+        options.pop(option, None)
+    for host in suspects:
+        without = {"exclude": ",".join(filter(None, [options.get("exclude"), host]))}
+        try:
+            sbatch.rehearse(options | without)
+        except SlurmError as error:
+            if error.is_transient:
+                raise
+        else:
+            options |= without
+            avoided.append(host)
+    return options, avoided
+
+
+def _next_job(
+    run: Run, number: int, allocation: SlurmAllocation, options: sbatch.Options
+) -> str | None:
+    submission, old_id = run.submission(), allocation.job_id
+    if not submission or submission.number != number or old_id in submission.earlier_jobs[:-1]:
+        return None
+    if old_id in submission.earlier_jobs:
+        new_id = Root.holding(run).batch(submission.batch).hand_over(NOBODY).job
+    else:
+        try:
+            allocation.requeue()
+            return old_id
+        except SlurmError as error:
+            if error.is_transient:
+                raise
+        if allocation.interruption() == "cancelled":
+            return None
+        new_id = None
+    if new_id := new_id or _submit_successor(run, submission, options, old_id):
+        if run.cancel_requested(number):  # its canceller may have known only the old job
+            commands.cancel([new_id])
+        commands.pass_on_dependents(old_id, new_id)
+    return new_id
+
+
+def _submit_successor(
+    run: Run, submission: Submission, options: sbatch.Options, old_id: str
+) -> str | None:
+    """The same submission moves to a new batch, so its restart budget and its children stay."""
+    from hpcseq.backends.slurm import jobs  # not at the top: keepers stay small without submitit
+
+    batch = Root.holding(run).new_batch()
+    jobs = list(dict.fromkeys([*submission.earlier_jobs, old_id]))
+    options = options | {"dependency": f"afterany:{old_id}"}
+    with suppress(OSError):
+        os.chdir(run.identity.cwd)  # where the job starts, and runs `cluster.setup`
+    with batch.submitting(), commands.uninterrupted(signal.SIGTERM):
+        batch.save([(run, submission.number)])
+        run.save_submission(replace(submission, batch=batch.name, index=0, earlier_jobs=jobs))
+        try:
+            return jobs.submit(run.config(), options, batch, size=1).job
+        except (OSError, SlurmError) as error:
+            if started := batch.hand_over(NOBODY).job:
+                return started
+            run.save_submission(submission)
+            raise SlurmError(str(error)) from None

@@ -1,0 +1,1 @@
+"""From the ranks' logs and exit codes to the cause of a failure."""

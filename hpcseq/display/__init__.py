@@ -1,0 +1,1 @@
+"""Tables, progress and explanations, for the commands and the Hydra plugin."""

@@ -1,0 +1,124 @@
+"""What ended a run's attempts, in words."""
+
+import re
+from collections.abc import Iterator
+from textwrap import indent
+from typing import NamedTuple
+
+from hpcseq.display import advice, output
+from hpcseq.monitor import overview
+from hpcseq.monitor.status import Status
+from hpcseq.runs.records import Decision, Failure
+from hpcseq.supervise.coordinator import policy
+
+_MAX_EARLIER, _MAX_STACK_LINES, _MAX_OUTPUT_LINES, _MAX_RANKS = 5, 16, 6, 8
+_LIBRARY_FRAME = r'File "(<frozen |.*/lib/python\d|.*-packages/)'
+
+
+class Ending(NamedTuple):
+    attempt: int
+    failure: Failure
+    decision: Decision
+
+
+def endings(status: Status) -> list[Ending]:
+    """Every attempt that did not complete."""
+    attempts = status.run.attempts()
+    found = [Ending(a.number, a.failure, a.decision) for a in attempts if a.failure and a.decision]
+    if status.vanished:
+        is_open = bool(attempts) and not attempts[-1].decision
+        decision = Decision("fail", "nothing of the job was left to restart it")
+        if status.state == "cancelled":
+            decision = policy.cancelling()
+        found.append(Ending(len(attempts) + (not is_open), status.vanished, decision))
+    return found
+
+
+def explanation(status: Status, with_advice: bool = True) -> str:
+    """One screen: the last ending in full, and a line for each of those before it."""
+    lines = [f"{status.run.id}: {status.state}"]
+    warnings = [
+        _field("warning", f"attempt {warning.attempt}, {warning.text}")
+        for warning in overview.current_warnings(status)
+    ]
+    if not (found := endings(status)):
+        return output.printable("\n".join([f"{lines[0]}, and no attempt has failed", *warnings]))
+    *earlier, last = found
+    if len(earlier) > _MAX_EARLIER:
+        lines.append(f"({len(earlier) - _MAX_EARLIER} earlier endings are in `hpcseq why --json`)")
+    lines += [headline(*ending) for ending in earlier[-_MAX_EARLIER:]]
+    lines += ["", *_in_full(status, *last), *warnings]
+    if with_advice and status.state in ("failed", "cancelled"):
+        lines.append(_field("try", advice.for_failure(status.run, *last)))
+    return output.printable("\n".join(lines))
+
+
+def headline(attempt: int, failure: Failure, decision: Decision) -> str:
+    message = failure.first_line
+    message = message if len(message) <= 100 else f"{message[:100]}..."
+    where = _where(failure)
+    return f"attempt {attempt}{f', {where}' if where else ''}: {message} -> {decision.action}"
+
+
+def _in_full(status: Status, attempt: int, failure: Failure, decision: Decision) -> Iterator[str]:
+    yield _field("attempt", str(attempt))
+    yield _field("cause", f"{failure.cause}: {_first_lines(full_message(status, failure), 8)}")
+    if where := _where(failure):
+        yield _field("where", where)
+    if failure.note:
+        yield _field(
+            "doing", failure.note if len(failure.note) < 240 else f"{failure.note[:240]}..."
+        )
+    if failure.stack:
+        yield _field("stack", _stack(failure.stack, _MAX_STACK_LINES))
+    for group in failure.groups:
+        if others := [rank for rank in group.ranks if rank != failure.rank]:
+            yield _field("others", f"{_ranks(others)} at\n{_stack(group.stack, 4) or '?'}")
+    printed = failure.output
+    if failure.stack and failure.cause not in ("hang", "signal"):  # its traceback is shown above
+        printed = re.split(r"(?m)^.*Traceback \(most recent call last\):", printed)[0]
+    shown = {line.strip() for line in f"{failure.stack}\n{failure.message}".split("\n")}
+    if last_lines := [line for line in printed.split("\n") if line.strip() not in {"", *shown}]:
+        yield _field("output", "\n".join(last_lines[-_MAX_OUTPUT_LINES:]))
+    if failure.victims:
+        yield _field("victims", f"{_ranks(failure.victims)} then failed for want of a peer")
+    away = f", away from {', '.join(decision.exclude)}" if decision.exclude else ""
+    yield _field("decision", f"{decision.action}: {decision.reason}{away}")
+
+
+def _field(name: str, text: str) -> str:
+    return f"{name:<10}{indent(text, ' ' * 10).lstrip(' ')}"
+
+
+def full_message(status: Status, failure: Failure) -> str:
+    may_be_memory = failure.cause == "out_of_memory" or failure.signal == "SIGKILL"
+    if not may_be_memory or "CUDA" in failure.message:
+        return failure.message
+    resources = status.run.config().resources
+    asked = f"resources.mem={resources.mem} a node" if resources.mem else "resources.mem is unset"
+    peak = "" if failure.peak_mb is None else f"the rank's memory peaked at {failure.peak_mb} MB; "
+    return f"{failure.message} ({peak}{asked})"
+
+
+def _where(failure: Failure) -> str:
+    parts = {"rank": failure.rank, "on": failure.host, "at step": failure.step}
+    return " ".join(f"{word} {value}" for word, value in parts.items() if value is not None)
+
+
+def _ranks(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:_MAX_RANKS])) + ", ..." * (len(ranks) > _MAX_RANKS)
+    return f"{output.counted(len(ranks), 'rank')} ({listed})"
+
+
+def _first_lines(text: str, count: int) -> str:
+    lines = text.split("\n")
+    return "\n".join(lines[:count] + ["..."] * (len(lines) > count))
+
+
+def _stack(stack: str, max_lines: int) -> str:
+    """The innermost calls, keeping the user's own last one in sight when libraries go deeper."""
+    frames = re.findall(r"(?m)^  (File .*(?:\n    (?![ ~^]*$).*)?)", stack)
+    frames = [frame.replace("\n    ", "\n  ") for frame in frames]
+    own = [i for i, frame in enumerate(frames) if not re.match(_LIBRARY_FRAME, frame)]
+    kept = set(range(len(frames))[-max_lines // 2 :]) | set(own[-1:])
+    return "\n".join(frames[i] for i in sorted(kept))

@@ -1,0 +1,67 @@
+"""The forms that several commands print."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from hpcseq.console import escaped
+from hpcseq.runs.folder import Run
+from hpcseq.runs.root import Root
+
+_MAX_CELL = 60
+
+
+def print_json(value: object) -> None:
+    """Print it in ASCII, which is valid JSON under any locale. NaN becomes null."""
+    text = msgspec.json.format(msgspec.json.encode(value).decode())
+    print(re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text))
+
+
+def handle(run: Run) -> str:
+    """How to name the run in a command typed here."""
+    return run.id if run.dir.parent == Root.default().dir else shlex.quote(str(run.dir))
+
+
+def metrics_text(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(f"{cell(name)} {cell(value, digits=4)}" for name, value in metrics.items())
+
+
+def cell(value: object, digits: int = 10) -> str:
+    """Any value as one short line that cannot steer the terminal."""
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    text = (
+        text if len(text) <= _MAX_CELL else f"{text[: _MAX_CELL // 2]}...{text[-_MAX_CELL // 2 :]}"
+    )
+    return escaped(text)
+
+
+def printable(text: str) -> str:
+    """Lines of text that cannot steer the terminal."""
+    return escaped(text, but="\n\t")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    minutes, hours = round(seconds / 60), round(seconds / 3600)
+    if seconds < 90:
+        return f"{seconds:.0f}s"
+    if hours < 48:
+        return f"{minutes}m" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{hours // 24}d{hours % 24:02}h"
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(
+            "  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
+        )

@@ -1,0 +1,148 @@
+"""Runs as a table, JSON or CSV."""
+
+import csv
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from hpcseq.console import escaped
+from hpcseq.display import output
+from hpcseq.monitor import overview
+from hpcseq.monitor.overview import FailureGroup, Overview
+from hpcseq.monitor.status import Status
+
+HEADINGS = ("RUN", "KEYS", "STATE", "JOB", "STEP", "LEFT", "RESTARTS", "METRICS")
+_MAX_BRIEF_ROWS, _MAX_FAILURE_GROUPS = 40, 10
+_CSV_FIELDS = ("id", "name", "state", "reason", "job_id", "step", "time_left_s", "restarts")
+
+
+def show_briefly(statuses: Sequence[Status], as_json: bool) -> None:
+    """After a command that did something else: a large sweep gets only its totals."""
+    overviews = overview.of(statuses)
+    if as_json:
+        print_json(overviews)
+    elif len(overviews) <= _MAX_BRIEF_ROWS:
+        print_table(overviews)
+    else:
+        print(*summary(overviews), "`hpcseq status` has a line for each", sep="\n")
+
+
+def print_table(overviews: Sequence[Overview]) -> None:
+    columns = zip(HEADINGS, *map(cells, overviews), strict=True)
+    output.print_table(list(zip(*(c for c in columns if any(c[1:])), strict=True)))
+    if len(overviews) > 1:
+        print("", *summary(overviews), sep="\n")
+    else:
+        for line in _warning_lines(overviews):
+            print(line)
+
+
+def cells(each: Overview) -> tuple[str, ...]:
+    """One run's line, under `HEADINGS`."""
+    status = each.status
+    start = each.expected_start and f"starts {each.expected_start[5:16].replace('T', ' ')}"
+    waits = ", ".join(filter(None, (output.cell(status.waiting_for), start)))
+    return (
+        escaped(each.run.id),
+        _keys_text(each.differing),
+        f"{status.state} ({waits})" if waits else status.state,
+        status.job_id or "",
+        str(each.step),
+        _left_text(each),
+        str(each.restarts),
+        output.metrics_text(each.metrics),
+    )
+
+
+def summary(overviews: Sequence[Overview]) -> Iterator[str]:
+    """How many runs are in each state, and then the failures by cause."""
+    states = Counter(each.status.state for each in overviews)
+    counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+    yield f"{len(overviews):,} run{'s' * (len(overviews) != 1)}: {counts}"
+    groups = overview.failure_groups(overviews)
+    yield from map(_group_text, groups[:_MAX_FAILURE_GROUPS])
+    if rest := groups[_MAX_FAILURE_GROUPS:]:
+        yield f"  {sum(len(group.runs) for group in rest):,} failed in other ways"
+    yield from _warning_lines(overviews)
+
+
+def _warning_lines(overviews: Sequence[Overview]) -> Iterator[str]:
+    """A line for each kind of warning, in the words of the first run that has it."""
+    for group in overview.warning_groups(overviews):
+        first, *others = group.runs
+        runs = escaped(first.id) + (f" and {len(others):,} more" if others else "")
+        yield f"warning: {runs}: {output.printable(group.first.text)}"
+
+
+def print_json(overviews: Sequence[Overview]) -> None:
+    output.print_json([fields(each) for each in overviews])
+
+
+def fields(each: Overview) -> dict[str, Any]:
+    """A run as `--json` shows it."""
+    run, status, attempt = each.run, each.status, each.status.attempt
+    # Between attempts the last pids name nothing.
+    has_ranks = not status.is_live or (status.state == "running" and attempt and not attempt.ended)
+    ranks = attempt.ranks if attempt and has_ranks else []
+    failure = status.failure
+    return {
+        "id": run.id,
+        "name": run.identity.name,
+        "dir": str(run.dir),
+        "state": status.state,
+        "job_id": status.job_id,
+        "attempt": attempt.number if attempt else 1,
+        "step": each.step,
+        "metrics": each.metrics,
+        "ranks": [{"rank": rank.rank, "host": rank.host, "pid": rank.pid} for rank in ranks],
+        "keys": run.identity.keys,
+        "reason": failure.first_line if failure else status.waiting_for or None,
+        "expected_start": each.expected_start,
+        "time_left_s": each.time_left_s,
+        "restarts": each.restarts,
+        "warnings": [warning.text for warning in each.warnings],
+    }
+
+
+def print_csv(overviews: Sequence[Overview]) -> None:
+    keys = dict.fromkeys(key for each in overviews for key in each.differing)
+    metrics = dict.fromkeys(name for each in overviews for name in each.metrics)
+    taken = {*_CSV_FIELDS, *keys}
+    headings = [*_CSV_FIELDS, *keys, *(f"metrics.{n}" if n in taken else n for n in metrics)]
+    writer = csv.writer(sys.stdout)
+    writer.writerow(map(_csv_cell, headings))
+    for each in overviews:
+        own, known = fields(each), each.run.identity.keys | each.differing
+        row = [*map(own.get, _CSV_FIELDS), *map(known.get, keys), *map(each.metrics.get, metrics)]
+        writer.writerow(map(_csv_cell, row))
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, list | dict | bool):
+        return msgspec.json.encode(value).decode()
+    # A spreadsheet would run such a cell as a formula.
+    is_risky = isinstance(value, str) and value.lstrip(" ").startswith((*"=+-@\t\r\n",))
+    return f"'{value}" if is_risky else value
+
+
+def _keys_text(keys: dict[str, Any]) -> str:
+    return " ".join(f"{output.cell(key)}={output.cell(value)}" for key, value in keys.items())
+
+
+def _left_text(each: Overview) -> str:
+    if each.time_left_s is not None:
+        return f"~{output.duration(each.time_left_s)}"
+    job = each.status.job
+    if job and job.state == "RUNNING" and job.time_left_s is not None:
+        return f"{output.duration(job.time_left_s)} in job"
+    return ""
+
+
+def _group_text(group: FailureGroup) -> str:
+    text = f"  {len(group.runs):,} {output.printable(group.cause)}"
+    if group.common:
+        text += f", {'all ' * (len(group.runs) > 1)}with {_keys_text(group.common)}"
+    return f"{text} (hpcseq why {output.handle(group.runs[0])})"

@@ -1,0 +1,1 @@
+"""Rehearsing faults on a run, and comparing it with an undisturbed one."""

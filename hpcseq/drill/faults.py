@@ -1,0 +1,38 @@
+"""Faults dealt to a live run, with real signals."""
+
+import os
+import signal
+from typing import NamedTuple
+
+from hpcseq.backends.slurm import commands
+from hpcseq.monitor.status import Status
+
+
+class Fault(NamedTuple):
+    name: str
+    signum: signal.Signals
+    hits_keeper: bool = False
+
+
+KILL = Fault("kill", signal.SIGKILL)
+STOP = Fault("stop", signal.SIGSTOP)
+PREEMPTION = Fault("preemption", signal.SIGTERM, hits_keeper=True)
+
+
+def deal(fault: Fault, status: Status, rank: int) -> bool:
+    """Signal a rank of the open attempt, or its keeper. False if that is not there to hit."""
+    attempt = status.attempt
+    if status.state != "running" or not attempt or not attempt.ranks or attempt.decision:
+        return False
+    target = attempt.ranks[rank]
+    if target.pid is None:
+        return False
+    pid = target.keeper_pid if fault.hits_keeper else target.pid
+    try:
+        if status.job_id:
+            commands.signal_process(status.job_id, target.host, pid, fault.signum)
+        else:
+            os.kill(pid, fault.signum)
+    except (ProcessLookupError, commands.SlurmError):
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""What a run's processes tell each other: messages, shared memory and environment variables."""

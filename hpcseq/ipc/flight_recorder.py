@@ -1,0 +1,25 @@
+"""Where a rank's flight recorder is dumped, and how its keeper asks for that.
+
+torch records each rank's latest collectives, in one recorder for NCCL and one for gloo.
+"""
+
+from pathlib import Path
+
+from hpcseq.ipc.heartbeat import Scratch
+from hpcseq.runs.folder import Run
+
+BACKENDS = ("nccl", "gloo")
+
+
+def dump_prefix(run: Run, attempt: int, backend: str) -> Path:
+    """The start of a dump's path. torch appends the rank."""
+    return run.log_file(attempt, 0).with_name(f"{backend}-trace-")
+
+
+def dump_file(run: Run, attempt: int, backend: str, rank: int) -> Path:
+    return Path(f"{dump_prefix(run, attempt, backend)}{rank}")
+
+
+def request_fifo(scratch: Scratch) -> Path:
+    """The rank makes it, dumps when a byte arrives, and then removes it."""
+    return scratch.dir / "dump-collectives"

@@ -1,0 +1,143 @@
+"""What keepers and their coordinator say to each other: one small JSON object a line."""
+
+import asyncio
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from hpcseq.ipc.heartbeat import Phase
+from hpcseq.ipc.rank_end import Exit, LastWords
+from hpcseq.runs.records import Failure, Finding
+
+MAX_LINE_BYTES = 1 << 20
+
+
+class Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Rendezvous(Message):
+    """The content of the file through which keepers find their coordinator."""
+
+    address: str
+    port: int
+    secret: str
+
+
+# From a keeper
+
+
+class Hello(Message):
+    secret: str
+    rank: int
+    host: str
+    keeper_pid: int
+
+
+class Checked(Message):
+    findings: list[Finding]
+
+
+class Started(Message):
+    pid: int
+    warm: bool = False
+
+
+class Beat(Message):
+    phase: Phase = Phase.SILENT
+    beats: int = 0
+    output_bytes: int = 0
+    stopped: bool = False  # by SIGSTOP
+    save_s: float = 0  # how long the last checkpoint took
+    waiting_s: int = 0  # in one collective, before the loop
+
+
+class Signalled(Message):
+    signal: str
+
+
+class Saved(Message):
+    """The answer to `Save`, whatever the rank made of it."""
+
+
+class Ended(Message):
+    rank: int
+    host: str
+    code: int  # minus the signal's number for death by signal
+    refusal: Failure | None = None  # why the rank was never started
+    killed: bool = False  # by its keeper
+    stopped: bool = False  # by SIGSTOP, when its keeper killed it
+    followed: bool = False  # it stopped only because another rank was told to
+    exit: Exit | None = None  # None if no Python of the rank left a record
+    oom_killed: bool = False
+    phase: Phase = Phase.SILENT
+    step: int | None = None
+    note: str = ""
+    peak_mb: int | None = None
+    words: LastWords = msgspec.field(default_factory=LastWords)
+
+
+# From the coordinator
+
+
+class Start(Message):
+    attempt: int
+    master_address: str
+    master_port: int
+    reached_at: str  # the first node's address that the other nodes' keepers connected to
+
+
+class Stop(Message):
+    """Ask the rank to save and exit."""
+
+    after_signal: bool = False  # to some keeper; if it was Slurm's, it will reach every rank too
+
+
+class Save(Message):
+    """The gang is going down: let the rank save what it can without its peers."""
+
+    # Now and not with `Kill`: under gloo, the first rank's death ends the others' collectives.
+    dump_collectives: bool = False
+
+
+class Kill(Message):
+    dump_stack: bool = False
+    after_saving: bool = False  # for a keeper that has no coordinator to wait for its `Saved`
+
+
+class Ping(Message):
+    pass
+
+
+class Dismiss(Message):
+    pass
+
+
+Report = Hello | Checked | Started | Beat | Signalled | Saved | Ended
+Order = Start | Stop | Save | Kill | Ping | Dismiss
+Heard = TypeVar("Heard")
+
+
+class Link(Generic[Heard]):
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hears: Any):
+        self._reader, self._writer = reader, writer
+        self._decoder: msgspec.json.Decoder[Heard] = msgspec.json.Decoder(hears)
+
+    @property
+    def own_address(self) -> str:
+        """The address of this end. A socket for both IP versions gives IPv4's in IPv6's form."""
+        return str(self._writer.get_extra_info("sockname")[0]).removeprefix("::ffff:")
+
+    def send(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(msgspec.json.encode(message) + b"\n")
+
+    async def receive(self) -> Heard | None:
+        """The next message, or None once the other end is gone or talks nonsense."""
+        try:
+            return self._decoder.decode(await self._reader.readline())
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+            return None
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,1 @@
+"""Reading runs: their state, lookup, filters, curves and goodput. It writes nothing."""

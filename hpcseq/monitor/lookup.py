@@ -1,0 +1,86 @@
+"""From the names that a user types to runs."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from hpcseq.config import paths
+from hpcseq.config.request import slug
+from hpcseq.console import pass_over
+from hpcseq.errors import UsageError, suggest
+from hpcseq.runs.folder import Run
+from hpcseq.runs.records import NOBODY
+from hpcseq.runs.root import Root
+
+
+def select(root: Root, names: Sequence[str]) -> list[Run]:
+    """The named runs, or else every one that can be read, the oldest first."""
+    if names:
+        return find(root, names)
+    created = {}
+    for run in root.folders():
+        try:
+            created[run] = run.identity.created
+        except UsageError as error:
+            pass_over(run.id, error if run.exists else "it is no run of hpcseq")
+    return sorted(created, key=created.__getitem__)
+
+
+def find(root: Root, names: Sequence[str]) -> list[Run]:
+    """Runs by id, unambiguous prefix, name, Slurm job id or folder."""
+    runs = cache(root.runs)  # an id needs no listing
+    return list(dict.fromkeys(run for name in names for run in _find(root, runs, name)))
+
+
+def find_one(root: Root, name: str) -> Run:
+    first, *others = find(root, [name])
+    if others:
+        raise UsageError(f"{name!r} names {len(others) + 1} runs; choose one, such as {first.id}")
+    first.check_format()
+    return first
+
+
+def _find(root: Root, every_run: Callable[[], list[Run]], name: str) -> list[Run]:
+    if name and (run := Run(paths.resolved(name)) if "/" in name else root.run(name)).exists:
+        return [run]
+    runs, handovers = every_run(), cache(lambda batch: root.batch(batch).handover())
+
+    def has_job(run: Run) -> bool:
+        for each in run.submissions():
+            latest = (handovers(each.batch) or NOBODY).job_id(each.index)
+            for job_id in filter(None, [*each.earlier_jobs, latest]):
+                if name in (job_id, job_id.partition("_")[0]):
+                    return True
+        return False
+
+    for matches in (lambda run: run.identity.name == name, has_job):
+        if found := [run for run in runs if _matches(matches, run, name)]:
+            sound = [run for run in found if len(found) == 1 or _is_sound(run)]
+            return sorted(sound or found, key=lambda run: run.identity.created)
+    found = [run for run in runs if name and run.id.startswith(name)]
+    if len(found) > 1:
+        raise UsageError(
+            f"{name!r} begins {len(found)} ids, such as {found[0].id}; type more of one"
+        )
+    if not found:
+        fix = suggest(name, (run.id for run in runs), "list them with `hpcseq status`")
+        if not runs:
+            fix = "set HPCSEQ_ROOT if your runs are elsewhere"
+        raise UsageError(f"there is no run {name!r} in {root.dir}; {fix}")
+    return found
+
+
+def _matches(test: Callable[[Run], bool], run: Run, name: str) -> bool:
+    try:
+        return test(run)
+    except (UsageError, OSError):  # its folder's name is all there is to go by
+        return run.id.rpartition("-")[0] == slug(name)
+
+
+def _is_sound(run: Run) -> bool:
+    """A damaged run must not hold up the rest of its sweep."""
+    try:
+        _ = run.identity, run.submission(), run.last_attempt()
+    except (UsageError, OSError) as error:
+        pass_over(run.id, error)
+        return False
+    return True

@@ -1,0 +1,166 @@
+"""What a person wants to know of many runs at once. `status`, `top` and `report` show it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hpcseq.console import pass_over
+from hpcseq.monitor.status import Observer, Status
+from hpcseq.runs import metrics
+from hpcseq.runs.folder import Run
+from hpcseq.runs.records import Failure
+from hpcseq.runs.warnings import RunWarning
+
+_UNSET = "unset"
+_NAMES_A_RUN = re.compile(r"\d+(?:_\d+)?|0x[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Overview:
+    status: Status
+    differing: dict[str, Any]  # the keys that set it apart among the shown runs of its name
+    step: int
+    metrics: dict[str, Any]  # the latest value of each
+    time_left_s: float | None  # until its last step, at its pace so far
+    warnings: list[RunWarning]
+
+    @property
+    def run(self) -> Run:
+        return self.status.run
+
+    @property
+    def restarts(self) -> int:
+        return self.status.attempt.number - 1 if self.status.attempt else 0
+
+    @property
+    def expected_start(self) -> str | None:
+        job = self.status.job
+        return job.start if job and job.state == "PENDING" else None
+
+
+@dataclass(frozen=True)
+class FailureGroup:
+    cause: str
+    runs: list[Run]
+    common: dict[str, Any]  # values that all of these have, and some other runs do not
+
+
+@dataclass(frozen=True)
+class WarningGroup:
+    first: RunWarning  # that of the first run; the others have one of the same kind
+    runs: list[Run]
+
+
+def survey(runs: Sequence[Run]) -> list[Overview]:
+    """Damaged runs are reported and left out."""
+    return of(Observer(passes_over_damage=True).look(runs))
+
+
+def of(statuses: Sequence[Status]) -> list[Overview]:
+    differing, found = _differing([status.run for status in statuses]), []
+    for status in statuses:
+        run = status.run
+        try:
+            latest = metrics.latest(run.metrics_file) if status.attempt else metrics.Latest()
+            step = _step(status, latest)
+        except OSError as error:
+            pass_over(run.id, error)
+        else:
+            left_s, warnings = _time_left_s(status, latest), current_warnings(status)
+            found.append(Overview(status, differing[run], step, latest.values, left_s, warnings))
+    return found
+
+
+def current_warnings(status: Status) -> list[RunWarning]:
+    """Return the latest warning of each kind. A failed save counts only in the last attempt."""
+    if not status.attempt:
+        return []
+    latest = {
+        warning.kind: warning
+        for warning in status.run.warnings.read()
+        if warning.kind != "cannot_save" or warning.attempt == status.attempt.number
+    }
+    return list(latest.values())
+
+
+def warning_groups(overviews: Sequence[Overview]) -> list[WarningGroup]:
+    by_kind: dict[str, WarningGroup] = {}
+    for each in overviews:
+        for warning in each.warnings:
+            by_kind.setdefault(warning.kind, WarningGroup(warning, [])).runs.append(each.run)
+    return list(by_kind.values())
+
+
+def failure_groups(overviews: Sequence[Overview]) -> list[FailureGroup]:
+    """The failed runs by cause, the largest group first."""
+    by_cause: dict[str, list[Overview]] = {}
+    for each in overviews:
+        if each.status.state == "failed" and (failure := each.status.failure):
+            # Sizes, addresses and job ids differ among runs that fail alike.
+            by_cause.setdefault(_NAMES_A_RUN.sub("N", _cause(failure)), []).append(each)
+    groups = []
+    for pattern, (first, *others) in by_cause.items():
+        causes = {_cause(each.status.failure) for each in (first, *others) if each.status.failure}
+        common = {
+            key: value
+            for key, value in first.differing.items()
+            if all(other.differing.get(key, _UNSET) == value for other in others)
+        }
+        runs = [each.run for each in (first, *others)]
+        groups.append(FailureGroup(causes.pop() if len(causes) == 1 else pattern, runs, common))
+    return sorted(groups, key=lambda group: -len(group.runs))
+
+
+def _step(status: Status, latest: metrics.Latest) -> int:
+    """Return the furthest step that was logged or saved."""
+    if not status.attempt:
+        return 0
+    if step := max(latest.step, status.run.checkpoints.last_step()):
+        return step
+    pace = status.run.pace(status.attempt.number)  # `clean --all` may have taken its checkpoints
+    return pace.step if pace else 0
+
+
+def _cause(failure: Failure) -> str:
+    if failure.cause in ("exception", "exit", "signal", "device"):
+        line = failure.first_line
+        return line if len(line) <= 120 else f"{line[:120]}..."
+    return failure.cause.replace("_", " ")
+
+
+def _differing(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
+    sweeps: dict[str, list[Run]] = {}
+    for run in runs:
+        sweeps.setdefault(run.identity.name, []).append(run)
+    found: dict[Run, dict[str, Any]] = {}
+    for sweep in sweeps.values():
+        first = sweep[0].identity.keys
+        varied = sorted(
+            {
+                key
+                for run in sweep
+                for key in first | run.identity.keys
+                if first.get(key, _UNSET) != run.identity.keys.get(key, _UNSET)
+            }
+        )
+        shown = [
+            {k: run.identity.keys[k] for k in varied if k in run.identity.keys} for run in sweep
+        ]
+        if len(set(map(repr, shown))) < len(sweep):
+            for run, keys in zip(sweep, shown, strict=True):
+                keys["command"] = " ".join(run.identity.command)
+        found |= dict(zip(sweep, shown, strict=True))
+    return found
+
+
+def _time_left_s(status: Status, latest: metrics.Latest) -> float | None:
+    attempt = status.own_attempt
+    if status.state != "running" or not attempt or not (pace := status.run.pace(attempt.number)):
+        return None
+    step, took_s = pace.step, pace.seconds
+    if latest.step > step and latest.time > pace.began:
+        step, took_s = latest.step, latest.time - pace.began
+    if pace.total is None or step <= pace.first_step:
+        return None
+    return max(0, pace.total - step) * took_s / (step - pace.first_step)

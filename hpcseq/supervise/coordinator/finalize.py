@@ -1,0 +1,178 @@
+"""Closing an attempt: recording its end, deciding, and doing what was decided."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from hpcseq.backends import job_script
+from hpcseq.backends.allocation import Allocation, Interruption
+from hpcseq.backends.slurm import requeueing
+from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.config.schema import Config
+from hpcseq.runs import metrics, snapshots, unwritable
+from hpcseq.runs.folder import Run, Superseded
+from hpcseq.runs.records import FINAL_STATES, Attempt, Decision, Failure
+from hpcseq.supervise.coordinator import policy
+
+NO_NEXT_JOB = "Slurm neither requeued the job nor took a new one"
+_COLLECTIVE_TIMEOUT_S = 1800  # torch's longest by default
+_RETRY_AFTER_S = 5
+_LAUNCH_FAILED = re.compile(r"Task launch for \S+ failed on node (\S+): ")  # srun's words
+_INTERRUPTED = {
+    "preempted": "the job was preempted, requeued or sent SIGTERM",
+    "time_limit": "the job reached its time limit",
+    "cancelled": "the run was cancelled",
+}
+
+
+def interrupted(cause: Interruption, allocation: Allocation) -> Failure:
+    """Why Slurm ended the job. To its tasks, the loss of a node looks like a preemption."""
+    if cause == "preempted" and (down := allocation.down_hosts()):
+        return Failure("node_lost", f"Slurm set {', '.join(down)} down", host=down[0])
+    return Failure(cause, _INTERRUPTED[cause])
+
+
+def is_wanted(run: Run, submission: int) -> bool:
+    """Slurm may requeue a job whose run has ended, or start one after a forgotten failure."""
+    latest = None if run.is_lost() else run.submission()
+    if not latest or latest.number != submission or run.final_state(submission):
+        return False
+    return bool(run.attempt_numbers()) or all(run.sibling(id).is_complete for id in latest.after)
+
+
+def begin(run: Run, number: int, submission: int, allocation: Allocation) -> Attempt:
+    return unwritable.retry(lambda: run.begin_attempt(number, submission, allocation.name))
+
+
+def close(run: Run, config: Config, attempt: Attempt) -> Decision:
+    """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
+    ended = time.time()
+    decision = _record_end(lambda: _decide(run, config, attempt, ended))
+    _record_end(lambda: run.save_attempt(attempt))
+    return decision
+
+
+def _record_end(write: Callable[[], unwritable.Result]) -> unwritable.Result:
+    return unwritable.retry(write, unwritable.TO_RECORD_AN_END)
+
+
+def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decision:
+    if attempt.failure and attempt.failure.cause == "exit" and not run.free_mb():
+        attempt.failure.message = "No space left on device, so the rank could not log its error"
+    run.revoke_staging(attempt.number)
+    earlier = [
+        other
+        for other in run.attempts()
+        if other.submission == attempt.submission and other.number < attempt.number
+    ]
+    attempt.ended = ended
+    attempt.progressed = _progressed(run, config, attempt, ended - attempt.started)
+    attempt.cannot_save = run.warnings.has(attempt.number, "cannot_save")
+    if attempt.cannot_save and not attempt.failure:
+        attempt.failure = _unsaved(run, attempt)
+    attempt.decision = policy.decide([*earlier, attempt], config.restart)
+    if attempt.decision.action != "restart":
+        metrics.bookmark(run.metrics_file)
+    if attempt.decision.action in FINAL_STATES:
+        snapshots.report_strays(run, attempt.number)
+    return attempt.decision
+
+
+def _unsaved(run: Run, attempt: Attempt) -> Failure:
+    """Return the failure of an attempt whose program finished without its last checkpoint."""
+    found = (w for w in run.warnings.read() if w[:2] == (attempt.number, "cannot_save"))
+    detail = next((w.detail for w in found if w.detail), "the last checkpoint could not be written")
+    return Failure("exit", f"the program finished, but {detail}; make room and resume")
+
+
+def close_abandoned(run: Run, config: Config) -> None:
+    """Close the last attempt, if its coordinator died before doing so."""
+    if not (attempt := run.last_attempt()) or attempt.decision:
+        return
+    ended = run.last_written(attempt.number)
+    unwritable.retry(partial(run.fence, attempt.number))
+    if not (attempt := run.attempt(attempt.number)).decision:  # it may have been only cut off
+        if not attempt.failure:
+            host = attempt.ranks[0].host if attempt.ranks else None
+            attempt.failure = Failure("node_lost", "keeper 0 was lost", rank=0, host=host)
+        _decide(run, config, attempt, ended)
+        unwritable.retry(partial(run.save_fenced_attempt, attempt))
+
+
+def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
+    """Do the requeue that an attempt decided on, and record what the scheduler made of it.
+
+    No answer is no refusal: this node may be cut off, and Slurm may have requeued the job already.
+    So it asks until there is one, or the run has gone on without this job.
+    """
+    decision, submission = attempt.decision, attempt.submission
+    assert decision
+    while not run.is_fenced(attempt.number):
+        run.check_claim()
+        try:
+            avoided = requeueing.go_on(run, submission, allocation, decision.exclude)
+            attempt.decision = replace(decision, exclude=avoided)
+            break
+        except SlurmError as error:
+            if not error.is_transient:
+                attempt.decision = Decision("fail", f"{NO_NEXT_JOB} ({error})")
+                break
+        if run.cancel_requested(submission):
+            break
+        time.sleep(_RETRY_AFTER_S)
+    if attempt.decision != decision:
+        _record_end(lambda: run.save_attempt(attempt))
+
+
+def after_keepers(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
+    """Once every keeper has exited, do what keeper 0 did not live to do."""
+    if is_wanted(run, submission):
+        with suppress(Superseded):
+            _stand_in(run, submission, allocation, job_output)
+
+
+def _stand_in(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
+    config, last = run.config(), run.last_attempt()
+    is_ours = last is not None and last.allocation == allocation.name
+    if not (last and is_ours) or (last.decision and last.decision.action == "restart"):
+        if allocation.is_over():
+            return
+        close_abandoned(run, config)
+        if run.final_state(submission):
+            return
+        last = begin(run, last.number + 1 if last else 1, submission, allocation)
+        last.failure = job_script.told_failure(job_output) or _not_started(allocation, job_output)
+    if not last.decision:
+        cause = "cancelled" if run.cancel_requested(submission) else allocation.interruption()
+        if cause and (cause == "cancelled" or not last.failure):
+            last.failure = interrupted(cause, allocation)
+        elif told := job_script.told_failure(job_output):
+            last.failure = told
+        elif not last.failure:
+            last.failure = Failure("node_lost", "keeper 0 was lost", 0, allocation.host())
+            last.failure.output = job_output
+        close(run, config, last)
+    if last.decision and last.decision.action == "requeue":
+        requeue(run, last, allocation)
+
+
+def _not_started(allocation: Allocation, job_output: str) -> Failure:
+    here = allocation.host()
+    host = [here, *_LAUNCH_FAILED.findall(job_output)][-1]  # earlier allocations wrote there too
+    if host != here:
+        message = f"srun on {here} could not start the keepers of {host}"
+        return Failure("node_lost", message, host=host, peer=here, output=job_output)
+    return Failure("node_lost", "keeper 0 ended before it could start the ranks", output=job_output)
+
+
+def _progressed(run: Run, config: Config, attempt: Attempt, lasted_s: float) -> bool:
+    failure, saved_step = attempt.failure, run.checkpoints.last_step()
+    if saved_step or not run.identity.command or (failure and failure.step is not None):
+        return saved_step > attempt.from_step
+    if failure and failure.cause in ("hang", "network"):  # waiting is not working
+        lasted_s -= config.restart.hang_after_s or _COLLECTIVE_TIMEOUT_S
+    return not attempt.stalled and lasted_s >= config.restart.healthy_after_s

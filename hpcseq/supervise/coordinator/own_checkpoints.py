@@ -1,0 +1,191 @@
+"""Keeping the checkpoints that a program wrote by itself from being overwritten at its restart.
+
+Many programs save always, but resume only when given a flag. That cannot be told beforehand, so
+copies are kept until the new attempt has read one of the newest files.
+"""
+
+import asyncio
+import math
+import os
+import shutil
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpcseq.runs.folder import Run
+from hpcseq.supervise.clock import TICK_S
+from hpcseq.supervise.coordinator import checkpoint_files
+from hpcseq.supervise.coordinator.checkpoint_files import CheckpointFile
+
+if TYPE_CHECKING or sys.platform == "linux":
+    from hpcseq.supervise.coordinator.file_uses import FileUses
+
+MAX_COPIED_BYTES = 20 << 30  # for a run, over all its attempts
+_CLOCK_SKEW_S = 60  # between this host and the file server
+_LATE_SAVE_S = 600  # a program may save for a while after its attempt's last trace
+_RESUME_WITHIN_S = 600
+_RECENT_SHARE = 0.1  # of the time from the run's start to its newest file
+_LARGE_SHARE = 0.2  # of the largest recent file; weights are half the size of Adam's moments
+
+
+@asynccontextmanager
+async def protected(run: Run, attempt: int) -> AsyncIterator[None]:
+    """Keep the files through an attempt. Drop the copies if it resumes, and warn if it does not."""
+    kept = await asyncio.to_thread(KeptFiles.before, run, attempt)
+    if not (kept and (uses := await asyncio.to_thread(kept.watch))):
+        yield
+        return
+    has_ended = asyncio.Event()
+    with closing(uses):
+        judging = asyncio.create_task(_judge(kept, uses, has_ended))
+        try:
+            yield
+        finally:
+            has_ended.set()
+            await judging
+
+
+async def _judge(kept: "KeptFiles", uses: "FileUses", has_ended: asyncio.Event) -> None:
+    deadline = time.monotonic() + _RESUME_WITHIN_S
+    recent = {file.path for file in kept.recent()}
+    has_warned = is_last_look = False
+    while not is_last_look:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(has_ended.wait(), TICK_S)
+        is_last_look = has_ended.is_set()
+        uses.update()
+        if uses.read & recent:
+            await asyncio.to_thread(kept.drop)
+            return
+        # An attempt that has saved nothing may have died before it got to reading.
+        if not has_warned and (
+            uses.changed
+            or time.monotonic() > deadline
+            or (is_last_look and await asyncio.to_thread(kept.is_outdated))
+        ):
+            has_warned = True
+            await asyncio.to_thread(kept.warn)
+
+
+class KeptFiles:
+    """The program's checkpoint files at the start of an attempt, and their copies."""
+
+    def __init__(self, run: Run, attempt: int) -> None:
+        self._run, self._attempt, self._began = run, attempt, run.attempt(1).started
+        self._cwd = Path(run.identity.cwd)
+        self._own_folders = [run.dir, *self._folders_in_command()]
+        found, until_ns = self._find(), self._could_write_until() * 1e9
+        self._newest = found[:1]
+        self._files = [file for file in found if self._is_own(file) or file.mtime_ns <= until_ns]
+        self._copies: dict[Path, Path] = {}
+
+    @classmethod
+    def before(cls, run: Run, attempt: int) -> "KeptFiles | None":
+        """Keep what earlier attempts wrote. None if that is nothing, or hpcseq resumes the run."""
+        if attempt == 1 or not run.identity.command or run.checkpoints.last_step():
+            return None
+        kept = cls(run, attempt)
+        kept._keep()
+        return kept if kept._files else None
+
+    def watch(self) -> "FileUses | None":
+        """None where nothing can be watched. The copies then stay."""
+        with suppress(OSError):
+            if sys.platform == "linux":
+                return FileUses(file.path for file in self._files)
+        return None
+
+    def recent(self) -> list[CheckpointFile]:
+        """Return the files that a program resumes from.
+
+        An older one may be a cache of its data, and a much smaller one a record of its losses.
+        """
+        newest_ns = self._files[0].mtime_ns
+        margin_ns = _RECENT_SHARE * max(0, newest_ns - self._began * 1e9)
+        recent = [file for file in self._files if newest_ns - file.mtime_ns <= margin_ns]
+        largest = max(file.size for file in recent)
+        return [file for file in recent if file.size >= _LARGE_SHARE * largest]
+
+    def is_outdated(self) -> bool:
+        return self._find()[:1] != self._newest
+
+    def drop(self) -> None:
+        self._run.warnings.remove(self._attempt, "starts_over")
+        for copy in self._copies.values():
+            with suppress(OSError):
+                copy.unlink()
+                os.removedirs(copy.parent)  # as far as they are empty
+
+    def warn(self) -> None:
+        newest = self.recent()[0]
+        text = f"it has not read {newest.path}"
+        if (copy := self._copies.get(newest.path)) and newest.is_kept_as(copy):
+            text += f", which is kept as {copy}"
+        else:
+            is_linked = newest.is_of_one_step and copy and copy.exists()
+            text += ", and has saved that step anew" if is_linked else ", with no room to copy it"
+        text += "; have it resume whenever it finds a checkpoint"
+        text += ", or set restart=never" * self._run.config().restart.enabled
+        self._run.warnings.add(self._attempt, "starts_over", text)
+
+    def _find(self) -> list[CheckpointFile]:
+        folders, skipped = [*self._own_folders, self._cwd], [self._run.dir / "attempts"]
+        found = checkpoint_files.find(folders, skipped, self._began - _CLOCK_SKEW_S)
+        # The runs of a sweep share their starting folder, and give their files the same names.
+        own_names = {file.path.name for file in found if self._is_own(file)}
+        return [file for file in found if self._is_own(file) or file.path.name not in own_names]
+
+    def _could_write_until(self) -> float:
+        """A later file in the starting folder is another program's, written while this waited."""
+        last = self._run.attempt(self._attempt - 1)
+        is_end_known = last.failure and last.failure.cause != "node_lost"
+        return last.ended + _LATE_SAVE_S if last.ended and is_end_known else math.inf
+
+    def _is_own(self, file: CheckpointFile) -> bool:
+        return any(map(file.path.is_relative_to, self._own_folders))
+
+    def _folders_in_command(self) -> Iterator[Path]:
+        """As in `--out_dir out/lr3` or `out_dir=out/lr3`."""
+        for word in self._run.identity.command[1:]:
+            with suppress(OSError, ValueError):
+                folder = Path(os.path.realpath(self._cwd / word.rpartition("=")[2]))
+                if folder.is_dir() and not self._cwd.is_relative_to(folder):
+                    yield folder
+
+    def _keep(self) -> None:
+        free = shutil.disk_usage(self._run.dir).free
+        room = min(MAX_COPIED_BYTES - self._bytes_kept(), free // 2)
+        for file in sorted(self._files, key=lambda file: not self._is_own(file)):
+            names = [self._name(file, number) for number in range(1, self._attempt)]
+            name = next(filter(file.is_kept_as, names), names[-1])
+            if not name.exists():
+                room -= self._store(file, name, room)
+            self._copies[file.path] = name
+
+    def _bytes_kept(self) -> int:
+        folders = map(self._run.kept_dir, range(1, self._attempt))
+        found = [path.stat() for folder in folders for path in folder.rglob("*") if path.is_file()]
+        return sum(each.st_size for each in found if each.st_nlink == 1)
+
+    def _store(self, file: CheckpointFile, name: Path, room: int) -> int:
+        """Copy the file, or link it where that suffices or room is short. Return the bytes used."""
+        if file.is_of_one_step:
+            with suppress(OSError):  # the root may be on another file system
+                file.link(name)
+                return 0
+        if file.size <= room:
+            with suppress(OSError):
+                file.copy(name)
+                return file.size
+        with suppress(OSError):
+            file.link(name)
+        return 0
+
+    def _name(self, file: CheckpointFile, attempt: int) -> Path:
+        for label, folder in (("run", self._run.dir), ("cwd", self._cwd)):
+            if file.path.is_relative_to(folder):
+                return self._run.kept_dir(attempt) / label / file.path.relative_to(folder)
+        return self._run.kept_dir(attempt) / "other" / file.path.relative_to("/")

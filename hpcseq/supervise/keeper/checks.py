@@ -1,0 +1,123 @@
+"""Cheap checks of a node, made before its ranks start and by `hpcseq doctor`."""
+
+import errno
+import os
+import platform
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+
+from hpcseq.config.schema import Cluster
+from hpcseq.runs import unwritable
+from hpcseq.runs.folder import Run
+from hpcseq.runs.records import Failure, Finding
+from hpcseq.supervise.keeper import gpu_check
+from hpcseq.supervise.placement import Post
+
+_PACKAGES = ("hpcseq", "numpy", "sentencepiece", "submitit", "torch")
+MIN_FREE_MB = 10
+_TRIAL_BYTES = 1 << 18
+_BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
+
+_gpu_findings: dict[str, Finding] = {}  # by allocation: a probe takes seconds
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "none"
+    return found
+
+
+def before_attempt(post: Post, cluster: Cluster) -> list[Finding]:
+    """One keeper checks for its node. Without GPUs, the rank's own import is the test of torch."""
+    if post.local_rank or not (submission := post.run.submission()):
+        return []
+    findings = [same_versions(submission.versions), _room_soon(post.run)]
+    if post.gpus:
+        if (allocation := post.allocation.name) not in _gpu_findings:
+            _gpu_findings[allocation] = gpu_check.check(post, cluster)
+        findings.append(_gpu_findings[allocation])
+    return findings
+
+
+def refusal(findings: Sequence[Finding]) -> Failure | None:
+    for found in findings:
+        if found.level == "error":
+            return Failure("exception", found.text, key=found.key)
+        if found.level == "broken_host":
+            return Failure("device", found.text, broken_host=True)
+    return None
+
+
+def failure_to_start(error: OSError) -> Failure:
+    text = f"cannot start the rank: {error}"
+    if error.errno in _BROKEN_MOUNT:
+        return Failure("device", text, broken_host=True)
+    return Failure("exception", text)
+
+
+def same_versions(submitted: Mapping[str, str]) -> Finding:
+    """Warn of changed versions. An upgrade or a `module load` is no reason to fail a run."""
+    here = versions()
+    changes = [
+        f"{name} is {here[name]} here but was {version} at submission"
+        for name, version in submitted.items()
+        if here.get(name, version) != version
+    ]
+    if changes:
+        return Finding("warning", "; ".join([*changes, "results may differ"]))
+    return Finding("ok", f"Python {here['python']} and the packages match the submitter's")
+
+
+def _room_soon(run: Run) -> Finding:
+    """Check for room, and wait a little if there is none."""
+
+    def write() -> None:
+        if run.free_mb() < MIN_FREE_MB:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        _write_trial(run)
+
+    if (found := room(run)).level != "error":
+        return found
+    with suppress(OSError):
+        unwritable.retry(write)
+    return room(run)
+
+
+def room(run: Run) -> Finding:
+    """Check that the root takes data, by writing some: free space says nothing of a quota."""
+    folder = run.dir
+    try:
+        if (free_mb := run.free_mb()) < MIN_FREE_MB:
+            problem = f"only {free_mb} MB are free under {folder}"
+            return Finding("error", f"{problem}; make room and resume")
+        _write_trial(run)
+    except OSError as error:
+        problem = f"cannot write to {folder} from this node ({unwritable.reason(error, folder)})"
+        if error.errno == errno.EDQUOT:
+            return Finding("error", f"{problem}; free space or files under your quota, and resume")
+        if error.errno == errno.ENOSPC:
+            return Finding("error", f"{problem}; make room and resume")
+        if error.errno in _BROKEN_MOUNT:
+            return Finding("broken_host", problem)
+        return Finding("error", f"{problem}; choose another root")
+    return Finding("ok", f"the root is shared and writable, with {free_mb / 1024:.1f} GB free")
+
+
+def _write_trial(run: Run) -> None:
+    trial = run.dir / f".trial.{secrets.token_hex(6)}"
+    try:
+        with trial.open("xb") as file:
+            file.write(os.urandom(_TRIAL_BYTES))  # random, since a file system may compress
+            file.flush()
+            os.fsync(file.fileno())  # NFS reports a quota only here
+    finally:
+        with suppress(OSError):
+            trial.unlink()

@@ -1,0 +1,164 @@
+"""A keeper: it starts, watches and ends one rank, on its coordinator's orders."""
+
+import asyncio
+import os
+import signal
+import sys
+
+from hpcseq.config.schema import Config
+from hpcseq.ipc import messages
+from hpcseq.runs import files
+from hpcseq.runs.records import Finding
+from hpcseq.supervise import network
+from hpcseq.supervise.clock import TICK_S, AwakeClock, patience_s
+from hpcseq.supervise.coordinator.worker_group import GATHERING_S
+from hpcseq.supervise.keeper import checks, environment, gpu_probe, prefix
+from hpcseq.supervise.keeper.rank import RankProcess
+from hpcseq.supervise.keeper.starter import Starter
+from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Post
+
+
+class Keeper:
+    def __init__(self, post: Post, config: Config) -> None:
+        self._post, self._config = post, config
+        self._host = post.allocation.host()
+        self._clock = AwakeClock()
+        self._heard_at = 0.0
+        self._link: messages.Link[messages.Order]
+        self._rank: RankProcess | None = None
+        self._orders: asyncio.Queue[messages.Stop | messages.Save | messages.Kill] = asyncio.Queue()
+        self._starter = Starter(post, config)
+        self._of_prefix: list[Finding] | None = None
+        self._early_signals: list[str] = []  # from before the connection
+        for signum in KEEPER_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
+        # They were held back during start-up. A thread made sooner would pass that on to a rank.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, KEEPER_SIGNALS)
+
+    async def serve(self) -> None:
+        """Follow orders until dismissed, or until the coordinator is lost."""
+        await self._connect()
+        for name in self._early_signals:
+            self._link.send(messages.Signalled(name))
+        tasks = [asyncio.create_task(self._beat())]
+        while (order := await self._link.receive()) and not isinstance(order, messages.Dismiss):
+            self._heard_at = self._clock.now()
+            if isinstance(order, messages.Start):
+                self._orders = asyncio.Queue()
+                tasks.append(asyncio.create_task(self._keep_rank(order)))
+                tasks[-1].add_done_callback(_exit_on_error)
+            elif isinstance(order, messages.Stop | messages.Save | messages.Kill):
+                self._orders.put_nowait(order)
+        self._link.close()
+        gpu_probe.abandon()
+        self._orders.put_nowait(messages.Save())
+        self._orders.put_nowait(messages.Kill(after_saving=True))
+        await asyncio.gather(*tasks[1:])
+        self._starter.dismiss_standby()
+        if order is None and self._post.rank:  # keeper 0 lives on for its coordinator
+            sys.exit(f"hpcseq: keeper {self._post.rank} has lost keeper 0")
+
+    async def _connect(self) -> None:
+        path = self._post.rendezvous_file
+        problem = f"{path} did not appear; is the root on a shared file system?"
+        # Longer than keeper 0 waits: only it can record which node never came.
+        while self._clock.now() < 2 * GATHERING_S:
+            if await asyncio.to_thread(files.exists, path):
+                at = await asyncio.to_thread(files.read, path, messages.Rendezvous)
+                try:
+                    streams = await asyncio.open_connection(at.address, at.port)
+                except OSError as error:
+                    problem = f"cannot reach keeper 0 at {at.address}:{at.port}: {error}"
+                    await asyncio.sleep(TICK_S)
+                    continue
+                self._link, self._port = messages.Link(*streams, messages.Order), at.port
+                self._link.send(messages.Hello(at.secret, self._post.rank, self._host, os.getpid()))
+                self._heard_at = self._clock.now()
+                return
+            await asyncio.sleep(min(TICK_S, 0.01 + self._clock.now() / 10))
+        sys.exit(f"hpcseq: on {self._host}: {problem}")
+
+    def _signalled(self, signum: signal.Signals) -> None:
+        if signum not in STOP_SIGNALS:
+            return
+        if self._rank:
+            self._rank.is_stopping.set()
+        if hasattr(self, "_link"):
+            self._link.send(messages.Signalled(signum.name))
+        else:
+            self._early_signals.append(signum.name)
+
+    async def _beat(self) -> None:
+        while self._clock.now() - self._heard_at < patience_s(self._config.restart):
+            self._link.send(self._rank.beat() if self._rank else messages.Beat())
+            await asyncio.sleep(TICK_S)
+        self._link.close()
+
+    async def _keep_rank(self, start: messages.Start) -> None:
+        rank_number = self._post.rank
+        try:
+            variables, findings = await asyncio.to_thread(self._prepare, start)
+            self._link.send(messages.Checked(findings))
+            if not (refusal := checks.refusal(findings)):
+                rank = RankProcess(self._post, self._config, start, self._starter)
+                await rank.start(variables, [f.text for f in findings if f.level == "warning"])
+                self._rank = rank
+        except OSError as error:
+            refusal = checks.failure_to_start(error)
+        if refusal:
+            refusal.rank, refusal.host = rank_number, self._host
+            self._link.send(messages.Ended(rank_number, self._host, 1, refusal))
+            return
+        self._link.send(messages.Started(rank.pid, self._starter.was_warm))
+        duties = [asyncio.create_task(self._obey(rank)), asyncio.create_task(rank.watch_output())]
+        ended = await rank.wait()
+        for duty in duties:
+            duty.cancel()
+        self._rank = None
+        self._link.send(ended)
+
+    def _prepare(self, start: messages.Start) -> tuple[dict[str, str], list[Finding]]:
+        """Return the rank's variables and, from a node's first keeper, the checks of that node."""
+        post, config = self._post, self._config
+        files.refresh(post.run.staging_dir(start.attempt))  # another host made it
+        address = self._link.own_address if post.node else start.reached_at
+        variables = environment.variables(post, config, start, address)
+        findings = checks.before_attempt(post, config.cluster)
+        if post.local_rank == 0:
+            if self._of_prefix is None:
+                folder = environment.folder(post.run, config)
+                self._of_prefix = prefix.check(config.cluster.prefix, variables, folder)
+            findings += network.check(config.cluster, post.nodes, start.master_address)
+            if post.node:
+                findings += network.check_route(config.cluster, start, self._port)
+            findings += self._of_prefix
+        return variables, findings
+
+    async def _obey(self, rank: RankProcess) -> None:
+        saves = []  # beside the orders, since the coordinator may have no time left for them
+        try:
+            while not isinstance(order := await self._orders.get(), messages.Kill):
+                if isinstance(order, messages.Stop):
+                    duty = rank.request_stop(order.after_signal)
+                else:
+                    duty = self._let_save(rank, order)
+                saves.append(asyncio.create_task(duty))
+            if order.after_saving:
+                await asyncio.gather(*saves)
+        finally:
+            for save in saves:
+                save.cancel()
+        await rank.kill(order.dump_stack)
+
+    async def _let_save(self, rank: RankProcess, order: messages.Save) -> None:
+        if order.dump_collectives:
+            await rank.dump_collectives()
+        await rank.let_save()
+        self._link.send(messages.Saved())
+
+
+def _exit_on_error(task: "asyncio.Task[None]") -> None:
+    """A keeper that cannot keep its rank must count as lost, and not go on beating."""
+    if not task.cancelled() and (error := task.exception()):
+        sys.excepthook(type(error), error, error.__traceback__)
+        os._exit(1)

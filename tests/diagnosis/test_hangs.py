@@ -1,0 +1,66 @@
+import pytest
+
+from hpcseq.diagnosis.hangs import HangWatch
+from hpcseq.ipc.heartbeat import Phase
+from hpcseq.ipc.messages import Beat
+
+DAY = 86_400
+
+
+def seconds_until_hung(phase, hang_after_s=None, earlier_steps_s=(), output_bytes=0):
+    """How long a rank may stand still, or None if for more than a day."""
+    watch, now = HangWatch(hang_after_s, 0), 0
+    for beats, step_s in enumerate(earlier_steps_s):
+        beat = {0: Beat(Phase.STEPPING, beats)}
+        assert watch.verdict(beat, now) is None
+        now += step_s
+        assert watch.verdict(beat, now) is None
+    still = {0: Beat(phase, 999, output_bytes)}
+    return next((s - 1 for s in range(DAY) if watch.verdict(still, now + s)), None)
+
+
+@pytest.mark.parametrize(
+    ("phase", "by_default", "with_a_minute"),
+    [
+        (Phase.SILENT, None, 300),
+        (Phase.JOINING, 600, 300),
+        (Phase.PREPARING, None, 300),
+        (Phase.FIRST_STEP, 3600, 300),
+        (Phase.STEPPING, 600, 60),
+        (Phase.SAVING, 3600, 300),
+        (Phase.FINISHING, 3600, 300),
+    ],
+)
+def test_start_up_and_saving_get_more_room_than_a_step(phase, by_default, with_a_minute):
+    assert seconds_until_hung(phase) == by_default
+    assert seconds_until_hung(phase, hang_after_s=60) == with_a_minute
+
+
+def test_the_default_grows_with_the_runs_own_steps():
+    assert seconds_until_hung(Phase.STEPPING, earlier_steps_s=[200, 1500, 20]) == 15_000
+
+
+def test_a_run_whose_first_step_is_slow_is_given_as_long_for_the_second():
+    watch = HangWatch(None, 0)
+    assert watch.verdict({0: Beat(Phase.FIRST_STEP, 1)}, 0) is None
+    assert watch.verdict({0: Beat(Phase.STEPPING, 2)}, 1000) is None
+    assert watch.verdict({0: Beat(Phase.STEPPING, 2)}, 2500) is None
+    assert watch.verdict({0: Beat(Phase.STEPPING, 2)}, 3500)
+
+
+def test_after_a_hang_the_default_is_more_patient():
+    watch, still = HangWatch(None, 0, earlier_hangs=1), {0: Beat(Phase.STEPPING)}
+    assert [bool(watch.verdict(still, now)) for now in (0, 1800, 1801)] == [False, False, True]
+
+
+def test_silence_counts_only_when_asked_for():
+    assert seconds_until_hung(Phase.SILENT, output_bytes=10) is None
+    assert seconds_until_hung(Phase.SILENT, hang_after_s=60, output_bytes=10) == 60
+
+
+@pytest.mark.parametrize(
+    ("waiting_s", "is_hung"), [((601, 700), True), ((600, 700), False), ((0, 7000), False)]
+)
+def test_before_the_loop_only_a_collective_that_all_wait_in_is_a_hang(waiting_s, is_hung):
+    beats = {rank: Beat(Phase.PREPARING, waiting_s=each) for rank, each in enumerate(waiting_s)}
+    assert bool(HangWatch(None, 0).verdict(beats, 7000)) == is_hung

@@ -1,0 +1,79 @@
+import threading
+
+import pytest
+import torch
+
+from hpcseq.runs.checkpoints import OBJECTS_FILE
+from hpcseq.runs.folder import Run
+from hpcseq.worker import context
+from hpcseq.worker.checkpoint import saver, state
+from hpcseq.worker.checkpoint.saver import Remainder, Saver
+from hpcseq.worker.checkpoint.writer import Writer
+from hpcseq.worker.group import Peers
+from hpcseq.worker.step_controller import Pacer
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HPCSEQ_RUN_DIR", str(tmp_path))
+    return Run(tmp_path)
+
+
+def test_a_large_state_is_written_as_it_was_while_training_goes_on(run, monkeypatch):
+    model, peers = torch.nn.Embedding(3000, 1000), Peers()
+    writer, own = Writer({"model": model}, peers), Saver(run, peers)
+    may_write, write = threading.Event(), state.write
+    monkeypatch.setattr(state, "write", lambda *what: may_write.wait() and write(*what))
+    for step in (1, 2):
+        may_write.clear()
+        model.weight.data.fill_(step)
+        assert own.save(step, 0, lambda folder: writer.begin(folder, {}), lambda: None, False)
+        model.weight.data.zero_()
+        assert step not in run.checkpoints.steps()
+        may_write.set()
+        own.finish()
+        saved = state.read(run.checkpoints.path(step) / OBJECTS_FILE)["model"]["weight"]
+        assert saved.unique().tolist() == [step]
+        assert run.checkpoints.damage(step) is None
+
+
+@pytest.mark.parametrize(
+    ("stall_s", "write_s", "interval_s"), [(0.01, 1, 60), (2, 1, 400), (0.1, 49.9, 500)]
+)
+def test_the_interval_follows_the_cost_of_a_save(run, monkeypatch, stall_s, write_s, interval_s):
+    now, may_write = [0.0], threading.Event()
+    monkeypatch.setattr(saver, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+
+    def write():
+        may_write.wait()
+        now[0] += write_s
+
+    def copy(_):
+        now[0] += stall_s
+        return Remainder(write, is_large=True)
+
+    own = Saver(run, Peers())
+    own.save(1, 0, copy, lambda: None, at_once=False)
+    may_write.set()
+    own.finish()
+    now[0] = stall_s + interval_s - 1
+    assert not own.is_due(2)
+    now[0] += 2
+    assert own.is_due(3)
+    assert context.pulse().save_s == pytest.approx(stall_s + write_s)
+
+
+def test_a_last_checkpoint_that_failed_in_the_background_is_written_again(run, monkeypatch):
+    monkeypatch.setattr(Pacer, "_is_taken", False)
+    pacer, outcomes = Pacer(Peers(), 0), [OSError("the disk is full"), None]
+
+    def write():
+        if error := outcomes.pop(0):
+            raise error
+
+    pacer.start(1)
+    pacer.begin_step(1)
+    for is_last in (False, True):
+        pacer.save(lambda _: Remainder(write, is_large=True), is_last)
+    pacer.finish()
+    assert run.checkpoints.steps() == [1]

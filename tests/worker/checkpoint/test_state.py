@@ -1,0 +1,122 @@
+"""A resume reads the checkpoint in place, and then leaves no trace of the file in the process."""
+
+import mmap
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+from hpcseq.runs.checkpoints import OBJECTS_FILE
+from hpcseq.worker.checkpoint import mapped_file, state
+from hpcseq.worker.checkpoint.writer import Writer
+from hpcseq.worker.group import Peers
+
+pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+
+
+def mappings(folder):
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in lines if str(folder) in line)
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
+class Holder:
+    def __init__(self, value=None, take=lambda value: value):
+        self.value, self._take = value, take
+
+    def state_dict(self):
+        return self.value
+
+    def load_state_dict(self, value):
+        self.value = self._take(value)
+
+
+def save(folder, **objects):
+    Writer(objects, Peers()).begin(folder, {}).write()
+
+
+@pytest.fixture
+def saved(tmp_path, monkeypatch):
+    """Three tensors that share pages at their ends, and take several chunks each."""
+    monkeypatch.setattr(mapped_file, "_CHUNK_BYTES", 4 * mmap.PAGESIZE)
+    tensors = [torch.randn(100_001) for _ in range(3)]
+    save(tmp_path, own=Holder(tensors))
+    return tensors
+
+
+def test_an_object_is_given_the_files_own_pages_and_no_copy(tmp_path, saved):
+    def are_mapped(tensors):
+        return [any(each.data_ptr() in span for span in mappings(tmp_path)) for each in tensors]
+
+    state.load({"own": (own := Holder(take=are_mapped))}, tmp_path, Peers())
+    assert own.value == [True] * 3
+
+
+KEEPING = {
+    "copies": lambda tensors: [each.clone() for each in tensors],
+    "all": lambda tensors: tensors,
+    "the first and the last": lambda tensors: tensors[::2],
+    "a view": lambda tensors: [tensors[1][5:]],
+    "an array": lambda tensors: [tensors[1].numpy()],
+    "a changed one": lambda tensors: [tensors[2].add_(1)],
+}
+
+
+@pytest.mark.parametrize("take", KEEPING.values(), ids=KEEPING)
+def test_whatever_an_object_keeps_outlives_the_file(tmp_path, saved, take):
+    file = tmp_path / OBJECTS_FILE
+    content = file.read_bytes()
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        state.load({"own": (own := Holder(take=take))}, tmp_path, Peers())
+    assert mappings(tmp_path) == []
+    assert file.read_bytes() == content
+    file.write_bytes(b"")
+    for kept, expected in zip(own.value, take(saved), strict=True):
+        kept += 1
+        assert kept.tolist() == (expected + 1).tolist()
+
+
+def test_an_optimiser_on_the_cpu_goes_on_bit_for_bit(tmp_path):
+    def build():
+        model = torch.nn.Linear(300, 300)
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(300)).square().sum().backward()
+        optimizer.step()
+        return model.weight.tolist()
+
+    first, resumed = build(), build()
+    step(**first)
+    save(tmp_path, **first)
+    state.load(resumed, tmp_path, Peers())
+    assert mappings(tmp_path) == []
+    assert step(**resumed) == step(**first)
+
+
+def test_a_file_that_cannot_be_mapped_is_read(tmp_path, saved, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("unable to mmap: No such device (19)")
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    state.load({"own": (own := Holder())}, tmp_path, Peers())
+    assert torch.stack(own.value).equal(torch.stack(saved))
+
+
+def test_saving_shards_takes_no_cuda_stream_in_another_thread(tmp_path, monkeypatch):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        shard = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (1,)), [Shard(0)])
+        own = Holder(torch.zeros_like(shard))
+        with monkeypatch.context() as on_a_gpu:
+            on_a_gpu.setattr(torch.cuda, "is_available", lambda: True)
+            on_a_gpu.delattr(filesystem, "_OverlappingCpuLoader")  # the one that takes a stream
+            save(tmp_path, own=Holder(shard))
+        state.load({"own": own}, tmp_path, Peers())
+        assert own.value.to_local().tolist() == [0, 1, 2, 3]
+    finally:
+        dist.destroy_process_group()
