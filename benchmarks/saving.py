@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import hpcseq
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 ROUNDS = 5
 
@@ -48,7 +48,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else ".") as folder:
         os.environ["HPCSEQ_RUN_DIR"] = folder
         plain = statistics.median(plain_s(model, Path(folder, "plain")) for _ in range(ROUNDS))
-        first, *later = stalls_s(model, Run(Path(folder)))
+        first, *later = stalls_s(model, RunFolder(Path(folder)))
     print(f"torch.save and fsync: {plain:.2f} s")
     for name, stall in [("first save", first), ("later saves", statistics.median(later))]:
         print(f"{name}: stalled for {stall:.2f} s, {stall / plain:.2f} of that")

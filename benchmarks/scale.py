@@ -22,17 +22,17 @@ from hpcseq.backends.allocation import LocalAllocation
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
 from hpcseq.ipc import messages
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Submission
 from hpcseq.supervise.clock import TICK_S
 from hpcseq.supervise.coordinator.restart_loop import coordinate
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.placement import Placement
 
 ROUNDS, REST_S = 5, 2
 
 
-def post_of(folder, size):
-    return Post(Run(folder / "run"), 1, LocalAllocation("scale"), 0, 1, 0, 0, 0, 1, size)
+def placement_of(folder, size):
+    return Placement(RunFolder(folder / "run"), 1, LocalAllocation("scale"), 0, 1, 0, 0, 0, 1, size)
 
 
 class Crowd:
@@ -73,11 +73,11 @@ class Crowd:
         return self.heard[kind][self.size - 1]
 
 
-async def measure(post, coordinator):
-    while not post.rendezvous_file.exists():
+async def measure(placement, coordinator):
+    while not placement.rendezvous_file.exists():
         await asyncio.sleep(0.01)
-    at = msgspec.json.decode(post.rendezvous_file.read_bytes(), type=messages.Rendezvous)
-    crowd, began = Crowd(post.world_size), time.perf_counter()
+    at = msgspec.json.decode(placement.rendezvous_file.read_bytes(), type=messages.Rendezvous)
+    crowd, began = Crowd(placement.world_size), time.perf_counter()
     keepers = asyncio.gather(*(crowd.keep(rank, at) for rank in range(crowd.size)))
     met_s = await crowd.all_hear(messages.Start) - began
     await asyncio.sleep(1)
@@ -94,11 +94,11 @@ async def measure(post, coordinator):
 
 def trial(size):
     with tempfile.TemporaryDirectory() as folder:
-        post = post_of(Path(folder), size)
+        placement = placement_of(Path(folder), size)
         [request] = sweep.requests([], ["true"], Composer(), multirun=False)
-        post.run.claim(request, Submission(1, True, "scale", 0, {}), {})
+        placement.run.claim(request, Submission(1, True, "scale", 0, {}), {})
         with subprocess.Popen([sys.executable, __file__, folder, str(size)]) as coordinator:
-            return asyncio.run(measure(post, psutil.Process(coordinator.pid)))
+            return asyncio.run(measure(placement, psutil.Process(coordinator.pid)))
 
 
 def main():
@@ -117,7 +117,7 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        own_post = post_of(Path(sys.argv[1]), int(sys.argv[2]))
+        own_post = placement_of(Path(sys.argv[1]), int(sys.argv[2]))
         asyncio.run(coordinate(own_post, own_post.run.config()))
     else:
         main()

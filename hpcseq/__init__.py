@@ -14,7 +14,7 @@ __all__ = ["Loop", "Run", "UsageError", "join", "submit"]
 _HOMES = {
     "Loop": "worker",
     "Run": "api",
-    "UsageError": "config.errors",
+    "UsageError": "errors",
     "join": "worker",
     "submit": "api",
 }

@@ -14,5 +14,5 @@ def escaped(text: str, but: str = "") -> str:
     return "".join(c if c.isprintable() or c in but else repr(c)[1:-1] for c in text)
 
 
-def pass_over(name: str, reason: object) -> None:
+def warn_skipped(name: str, reason: object) -> None:
     notice(f"passing over {name}: {reason}")

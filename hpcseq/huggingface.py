@@ -7,7 +7,7 @@ from typing import Any
 from hpcseq.runs import files
 from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.group import Peers
-from hpcseq.worker.step_controller import Pacer, newest_checkpoint
+from hpcseq.worker.step_controller import StepController, newest_checkpoint
 
 try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -19,7 +19,7 @@ class HpcseqCallback(TrainerCallback):
     """Give it to the trainer, and pass its `last_checkpoint()` as `resume_from_checkpoint`."""
 
     _peers: Peers
-    _pacer: Pacer | None = None
+    _controller: StepController | None = None
     _wants_save = _is_ours_alone = False
 
     def last_checkpoint(self) -> str | None:
@@ -33,8 +33,8 @@ class HpcseqCallback(TrainerCallback):
             )
         loader_workers.shield()
         self._peers = Peers()
-        self._pacer = Pacer(self._peers, state.global_step)
-        self._pacer.start(state.max_steps)
+        self._controller = StepController(self._peers, state.global_step)
+        self._controller.start(state.max_steps)
         if (run := context.run()) and state.global_step and self._peers.rank == 0:
             folder = run.checkpoints.path(state.global_step)
             _check_exactness(args, state, folder)
@@ -42,50 +42,56 @@ class HpcseqCallback(TrainerCallback):
     def on_step_end(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        assert self._pacer
-        self._pacer.begin_step(state.global_step)
-        is_due = self._pacer.end_step()
+        assert self._controller
+        self._controller.begin_step(state.global_step)
+        is_due = self._controller.end_step()
         if _is_last(state):
             # Resumed from its last step, the trainer may take one more. So that step is saved only
             # to make up for a save that failed.
-            self._wants_save = self._pacer.has_failed_to_save()
+            self._wants_save = self._controller.has_failed_to_save()
             self._is_ours_alone = not control.should_save
             control.should_save |= self._wants_save
             return
         self._wants_save = is_due and context.run() is not None
-        if self._pacer.must_stop:  # it evaluates before it saves, and there may be no time for both
+        if (
+            self._controller.must_stop
+        ):  # it evaluates before it saves, and there may be no time for both
             control.should_evaluate = False
         if self._wants_save:  # only the trainer can save, and it does so next
             self._is_ours_alone, control.should_save = not control.should_save, True
         else:
-            self._pacer.go_on()
+            self._controller.go_on()
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
-        if not (self._pacer and self._wants_save):
+        if not (self._controller and self._wants_save):
             return
         self._wants_save = False
         saved = Path(args.output_dir or ".", f"checkpoint-{state.global_step}")
         is_first = self._peers.rank == 0
         is_last = _is_last(state)
-        self._pacer.save(lambda folder: _link_tree(saved, folder) if is_first else None, is_last)
+        self._controller.save(
+            lambda folder: _link_tree(saved, folder) if is_first else None, is_last
+        )
         # The trainer may count on that folder as its best, or as the one that its limit spared.
         is_needed = args.save_total_limit or Path(state.best_model_checkpoint or "") == saved
         if is_first and self._is_ours_alone and not is_needed:
             shutil.rmtree(saved, ignore_errors=True)
         if not is_last:
-            self._pacer.go_on()
+            self._controller.go_on()
 
     def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        if self._pacer:
+        if self._controller:
             logs = more["logs"].items()
-            self._pacer.log({name: value for name, value in logs if isinstance(value, int | float)})
+            self._controller.log(
+                {name: value for name, value in logs if isinstance(value, int | float)}
+            )
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        context.pulse().beats += 1
+        context.heartbeat().beats += 1
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        assert self._pacer
-        self._pacer.finish()
+        assert self._controller
+        self._controller.finish()
 
 
 def _is_last(state: TrainerState) -> bool:

@@ -19,7 +19,7 @@ from sites import separate_hosts, this_machine
 from storm import Storm
 
 from hpcseq.drill.comparison import compare
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 CONFIG = ["checkpoint.every=3", "restart.max_without_progress=20"]
 TRAINER = ["train.steps=200", "train.log_every=1", "train.valid_every=50"]
@@ -35,7 +35,7 @@ def train(site, name, words, watch=lambda _: None):
             while waiting.poll() is None:
                 site.tend()
                 for folder in site.root.glob(f"{name}-*"):
-                    watch(Run(folder))
+                    watch(RunFolder(folder))
                 time.sleep(POLL_S)
         except BaseException:
             subprocess.run(site.hpcseq("cancel", name))
@@ -43,7 +43,7 @@ def train(site, name, words, watch=lambda _: None):
     if waiting.returncode:
         sys.exit(output.read_text())
     [folder] = site.root.glob(f"{name}-*")
-    return Run(folder)
+    return RunFolder(folder)
 
 
 def leftovers(root):

@@ -15,8 +15,8 @@ from hpcseq.errors import UsageError
 from hpcseq.launch import chains, control
 from hpcseq.launch import submit as launching
 from hpcseq.monitor.status import Observer
-from hpcseq.runs import folder as folders
 from hpcseq.runs import metrics
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import State
 
 
@@ -24,7 +24,7 @@ class Run:
     """A submitted run. It goes on whatever becomes of this object or this process."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
-        self._folder = folders.Run(Path(dir).resolve())
+        self._folder = RunFolder(Path(dir).resolve())
         self._observer = Observer()
         self.id, self.name = self._folder.id, self._folder.identity.name
         self.dir = self._folder.dir
@@ -66,7 +66,7 @@ def submit(
     requests = chains.with_parent_ids(sweep.requests(overrides, words, composer, multirun=True))
     prepare(requests)
     launching.submit(requests, fresh=fresh)
-    return [Run(folders.Run.of(request).dir) for request in requests]
+    return [Run(RunFolder.of(request).dir) for request in requests]
 
 
 def prepare(requests: Sequence[Request]) -> None:

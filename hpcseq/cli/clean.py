@@ -18,7 +18,7 @@ _MAX_NAMED = 6
 def main(args: Namespace) -> int:
     root = Root.default()
     named = lookup.find(root, args.runs) if args.runs else None
-    for status in Observer(passes_over_damage=True).look(named or []):
+    for status in Observer(skips_damaged=True).look(named or []):
         if status.is_live:
             notice(f"{status.run.id} is {status.state}, and is left alone")
     litter, remarks = cleaning.find(root, named, args.all)

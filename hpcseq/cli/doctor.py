@@ -18,7 +18,7 @@ from hpcseq.display import explain, output
 from hpcseq.launch import control, submit
 from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.supervise.keeper import gpu_check
 
@@ -41,7 +41,7 @@ def main(args: Namespace) -> int:
     )
     # Away from the user's folder, whose modules could shadow those that torch imports.
     request = replace(Request.of(config, _PROBE), cwd="/")
-    run = Run.of(request)
+    run = RunFolder.of(request)
     with cancelling_on_interrupt([run]):
         submit.submit([request])
         if job_id := Observer().look([run])[0].job_id:

@@ -20,7 +20,7 @@ from hpcseq.drill.comparison import Comparison, compare
 from hpcseq.errors import UsageError
 from hpcseq.launch import control, submit
 from hpcseq.monitor.status import Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 
 _MAX_FAULTS = 1000
@@ -53,7 +53,7 @@ def main(args: Namespace) -> int:
     root = Root.of(asked.config)
     scratch = root.new_scratch_root("drill")
     requests = schedule.twins(asked, scratch, args.faults)
-    calm, disturbed = map(Run.of, requests)
+    calm, disturbed = map(RunFolder.of, requests)
     with cancelling_on_interrupt([calm, disturbed]):
         scratch.share_cache_of(root)
         baseline = schedule.Baseline(calm)
@@ -73,7 +73,7 @@ def main(args: Namespace) -> int:
 
 
 def _completes(request: Request, watch: Callable[[Sequence[Status]], None]) -> bool:
-    run = Run.of(request)
+    run = RunFolder.of(request)
     progress = Progress([run], sys.stderr, with_output=False)
 
     def show(statuses: Sequence[Status]) -> None:
@@ -100,7 +100,7 @@ def _report(saboteur: schedule.Saboteur, completed: bool) -> Report:
     return Report(survived, faults, missed, steps, seconds, comparison, kept_in)
 
 
-def _felt(run: Run, dealt: Sequence[schedule.Dealt]) -> Iterator[FaultReport]:
+def _felt(run: RunFolder, dealt: Sequence[schedule.Dealt]) -> Iterator[FaultReport]:
     attempts = {attempt.number: attempt for attempt in run.attempts()}
     for blow in dealt:
         if failure := attempts[blow.attempt].failure:

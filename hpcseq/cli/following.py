@@ -12,7 +12,7 @@ from hpcseq.display import explain, table
 from hpcseq.display.progress import Progress
 from hpcseq.launch import control, submit
 from hpcseq.monitor.status import Observer, Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 _MAX_EXPLAINED = 3
 _PAUSE_S = 0.5  # a local run may need every core
@@ -21,7 +21,7 @@ _PAUSE_S = 0.5  # a local run may need every core
 def launch(requests: Sequence[Request], args: Namespace, keep_code: bool = False) -> int:
     """Submit, then follow the runs or show where they stand."""
     api.prepare(requests)
-    runs = [Run.of(request) for request in requests]
+    runs = [RunFolder.of(request) for request in requests]
     is_local = all(request.config.cluster.is_local for request in requests)
     waits = args.wait or (is_local and not args.detach)
     progress = progress_of(runs, to_stderr=args.json)
@@ -36,7 +36,7 @@ def launch(requests: Sequence[Request], args: Namespace, keep_code: bool = False
 
 
 @contextmanager
-def cancelling_on_interrupt(runs: Sequence[Run]) -> Iterator[None]:
+def cancelling_on_interrupt(runs: Sequence[RunFolder]) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -44,11 +44,11 @@ def cancelling_on_interrupt(runs: Sequence[Run]) -> Iterator[None]:
         notice("cancelling; press Ctrl-C again to leave without waiting")
 
 
-def progress_of(runs: Sequence[Run], to_stderr: bool) -> Progress:
+def progress_of(runs: Sequence[RunFolder], to_stderr: bool) -> Progress:
     return Progress(runs, sys.stderr if to_stderr else sys.stdout, with_output=len(runs) == 1)
 
 
-def follow(runs: Sequence[Run], progress: Progress, as_json: bool) -> int:
+def follow(runs: Sequence[RunFolder], progress: Progress, as_json: bool) -> int:
     """Show the runs until they end, and return the exit code that they earn."""
     with progress:
         statuses = control.wait(runs, progress.show, longest_pause_s=_PAUSE_S)

@@ -12,7 +12,7 @@ from hpcseq.config.compose import Composer
 from hpcseq.config.request import Request
 from hpcseq.display import output
 from hpcseq.launch import chains, submit
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 
 
@@ -42,7 +42,7 @@ def _print_plan(requests: Sequence[Request], as_json: bool) -> None:
         if not config.cluster.is_local:
             script = jobs.script(config, Root.of(group[0].config).new_batch(), len(group))
         for request in group:
-            run = Run.of(request)
+            run = RunFolder.of(request)
             plan = {"id": run.id, "name": request.config.name, "dir": str(run.dir)}
             plans.append(plan | {"config": asdict(request.config), "script": script})
             if not as_json:

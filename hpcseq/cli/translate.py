@@ -12,7 +12,7 @@ from hpcseq.errors import UsageError, at_least, suggest
 from hpcseq.monitor import lookup
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import OBJECTS_FILE
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.seq.files import lines_of, read_lines
 
@@ -69,7 +69,7 @@ def _pair(config: Config, asked: str | None) -> Pair:
     return known[asked] if asked else pairs[0]
 
 
-def _weight_files(run: Run, best: bool, average: int | None) -> list[Path]:
+def _weight_files(run: RunFolder, best: bool, average: int | None) -> list[Path]:
     at_least("--average", average, 1)
     if not (best or average) and files.exists(run.weights_file):
         return [run.weights_file]
@@ -99,7 +99,7 @@ def _input(file: Path | None) -> list[str]:
     return list(lines_of(io.BytesIO(sys.stdin.buffer.read()), "standard input"))
 
 
-def _code_folders(run: Run) -> list[str]:
+def _code_folders(run: RunFolder) -> list[str]:
     """Where a user's model class is: in the run's snapshot, or once that is cleaned, at home."""
     folders, submission = [Path(run.identity.cwd)], run.submission()
     if submission and (code := submission.code) and folders[0].is_relative_to(code.project):

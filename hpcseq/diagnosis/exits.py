@@ -14,8 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from hpcseq.ipc.rank_end import LastWords
-from hpcseq.runs.warnings import Kind
+from hpcseq.ipc.rank_end import Exit, ParsedLog
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
 CRASHED_LATE = "as Python shut down"
@@ -60,22 +59,6 @@ class Python(Struct):
         return self.ended is None and not (self.is_running or self.replaced)
 
 
-class Exit(Struct, omit_defaults=True):
-    """How a rank ended."""
-
-    code: int  # what its status would have been, had nothing hidden it
-    summary: str = ""  # the cause, where the code does not give it
-    warnings: dict[Kind, str] = {}  # of a rank that counts as finished
-    # Of the Python that the status comes from, if there is one:
-    error: str = ""
-    raised: bool = False
-    gave_reason: bool = False
-
-    @classmethod
-    def of(cls, code: int, python: Python) -> "Exit":
-        return cls(code, error=python.error, raised=python.raised, gave_reason=python.gave_reason)
-
-
 def read(folder: Path, leader: int, running: Collection[int]) -> list[Python]:
     """Return the records in a rank's shared-memory folder, in the order of their starts."""
     pythons = []
@@ -93,7 +76,7 @@ def read(folder: Path, leader: int, running: Collection[int]) -> list[Python]:
 
 
 def interpret(
-    code: int, pythons: Sequence[Python], words: LastWords, now: float, script: str = ""
+    code: int, pythons: Sequence[Python], words: ParsedLog, now: float, script: str = ""
 ) -> Exit:
     """Correct the status of a rank that ended by itself. `script` is its shell script's text."""
     # A status below zero is the wrapper's own death, and hides nothing.
@@ -115,10 +98,10 @@ def interpret(
         ignored = _ignored_failure(wrapped)
         return Exit(0, warnings={"ignored_failure": ignored} if ignored else {})
     if last and not last.parents:
-        return Exit.of(code, last)
+        return _exit_of(code, last)
     # A probe's traceback may be long past when its script exits with the same code.
     if last and last.status == code and (words.is_recent or not last.is_inline):
-        return Exit.of(code, last)
+        return _exit_of(code, last)
     return Exit(code)
 
 
@@ -126,8 +109,12 @@ def after_kill(code: int, pythons: Sequence[Python]) -> Exit:
     """The end of a rank that its keeper killed, which may have been failing already."""
     for python in reversed(pythons):
         if python.trains or not python.parents or (python.is_running and not python.detached):
-            return Exit.of(code, python)
+            return _exit_of(code, python)
     return Exit(code)
+
+
+def _exit_of(code: int, python: Python) -> Exit:
+    return Exit(code, error=python.error, raised=python.raised, gave_reason=python.gave_reason)
 
 
 def _may_be_hidden(python: Python, script: str) -> bool:
@@ -188,7 +175,7 @@ def _was_retried(failed: Python, pythons: Sequence[Python]) -> bool:
 
 
 def _failed(code: int, status: int, python: Python) -> Exit:
-    found = Exit.of(status if _crash(code) else code or status, python)
+    found = _exit_of(status if _crash(code) else code or status, python)
     if not code:
         found.summary = (
             f"exited with code {status} in {python.name}, though its script exited with 0"
@@ -196,7 +183,7 @@ def _failed(code: int, status: int, python: Python) -> Exit:
     return found
 
 
-def _killed(code: int, python: Python, words: LastWords) -> Exit:
+def _killed(code: int, python: Python, words: ParsedLog) -> Exit:
     if 128 < code < 160:  # the script passed the signal on
         return Exit(code)
     # faulthandler has words of its own for these.
@@ -212,7 +199,7 @@ def _crash(code: int) -> signal.Signals | None:
     return next((signum for signum in _CRASHES if code in (-signum, 128 + signum)), None)
 
 
-def _crashed_on_its_way_out(code: int, python: Python, words: LastWords, script: str) -> bool:
+def _crashed_on_its_way_out(code: int, python: Python, words: ParsedLog, script: str) -> bool:
     if python.ended is None or python.has_children or python.status == code:
         return False
     # A shell reports its command's signal as 128 + n, where `timeout` dies of the same.
@@ -226,7 +213,7 @@ def _crashed_on_its_way_out(code: int, python: Python, words: LastWords, script:
 def _after_its_end(crash: signal.Signals, python: Python, script: str) -> Exit:
     """Running it again would repeat all its work, and most likely the crash."""
     if python.status:
-        return Exit.of(python.status, python)
+        return _exit_of(python.status, python)
     died = f"{python.name} ran to its end, and died of {crash.name} {CRASHED_LATE}"
     if python.status is None:
         return Exit(1, summary=f"{died}; its status is lost unless it exits through sys.exit")

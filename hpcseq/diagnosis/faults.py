@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hpcseq.ipc.heartbeat import FROM_A_COLLECTIVE
 from hpcseq.ipc.messages import Ended
-from hpcseq.ipc.rank_end import LastWords
+from hpcseq.ipc.rank_end import ParsedLog
 from hpcseq.runs.records import Cause, Failure
 
 _PEER_IS_GONE = re.compile(
@@ -130,7 +130,7 @@ def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
     return is_last_word or any(pattern.search(error) for pattern in _HARDLY_HANDLED)
 
 
-def _is_logged(recorded: str, words: LastWords) -> bool:
+def _is_logged(recorded: str, words: ParsedLog) -> bool:
     """Whether the log ends with the exception that the rank's Python recorded."""
     name = recorded.partition(":")[0]
     return bool(name) and any(name in error for error in words.errors)

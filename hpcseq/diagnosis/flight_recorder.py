@@ -13,22 +13,14 @@ import msgspec
 from msgspec import Struct
 
 from hpcseq.ipc import flight_recorder
-from hpcseq.ipc.heartbeat import Scratch
-from hpcseq.runs.folder import Run
+from hpcseq.ipc.heartbeat import SharedMemoryFolder
+from hpcseq.ipc.rank_end import GroupProgress
+from hpcseq.runs.folder import RunFolder
 from hpcseq.supervise.clock import AwakeClock
 
 _DUMP_S, _POLL_S = 5, 0.01
 _MAX_BYTES = 1 << 26
 _MAX_GROUPS, _MAX_NAME = 32, 64
-
-
-class GroupProgress(Struct, omit_defaults=True):
-    """How far one rank got in one process group, whose collectives are numbered from 1."""
-
-    group: str  # the backend, and torch's name for the group, which all its ranks share
-    entered: int  # the last collective that the rank called
-    operation: str = ""  # the first that has not finished, if there is one
-    number: int = 0  # of that operation; 0 for a send or receive, which ranks do not count alike
 
 
 class _Entry(Struct):
@@ -51,7 +43,7 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"a dump may not refer to {module}.{name}")
 
 
-async def request_dumps(scratch: Scratch) -> None:
+async def request_dumps(scratch: SharedMemoryFolder) -> None:
     """Have the rank dump its recorders, and wait a few seconds at most. Only the worker API can."""
     fifo, clock = flight_recorder.request_fifo(scratch), AwakeClock()
     with suppress(OSError):  # nobody listens
@@ -61,7 +53,7 @@ async def request_dumps(scratch: Scratch) -> None:
             await asyncio.sleep(_POLL_S)
 
 
-def progress(run: Run, attempt: int, rank: int) -> list[GroupProgress]:
+def progress(run: RunFolder, attempt: int, rank: int) -> list[GroupProgress]:
     """Where the rank stood in each of its groups, by its dumps. Empty if it left none."""
     found = []
     for backend in flight_recorder.BACKENDS:

@@ -8,9 +8,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import BinaryIO
 
-from msgspec import Struct
-
-from hpcseq.ipc.rank_end import GroupProgress
+from hpcseq.ipc.rank_end import ParsedLog
 
 _BLOCK = 1 << 16
 _MAX_SEARCH = 1 << 26  # how far from the end a traceback may begin
@@ -28,22 +26,8 @@ _NOISE = re.compile(rf"\s|$|frame #|{_LOG_LINE.pattern}")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-class LastWords(Struct, omit_defaults=True):
-    output: str = ""  # the last lines, before any dump
-    errors: list[str] = []  # the last exception, after those that it was raised from
-    traceback: str = ""
-    is_recent: bool = False  # little was printed after it, so it was hardly handled
-    worker_error: str = ""  # of a child process, just before
-    worker_traceback: str = ""
-    abort_reason: str = ""  # what C++ said as it gave up
-    fatal: str = ""  # faulthandler's name for a signal
-    dump: str = ""  # the stack at that signal, outermost call first
-    in_main: bool = False  # the program was still running then, and not shutting down
-    collectives: list[GroupProgress] = []  # from its flight recorder, if that was dumped
-
-
-def read(log: Path, cwd: str = ".") -> LastWords:
-    words = LastWords()
+def read(log: Path, cwd: str = ".") -> ParsedLog:
+    words = ParsedLog()
     try:
         with log.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
@@ -65,7 +49,7 @@ def read(log: Path, cwd: str = ".") -> LastWords:
     return words
 
 
-def _read_exception(file: BinaryIO, size: int, words: LastWords) -> None:
+def _read_exception(file: BinaryIO, size: int, words: ParsedLog) -> None:
     end, is_chained = size, True
     for start in islice(_tracebacks_from_last(file, size), _MAX_TRACEBACKS):
         before = _text(file, start - 1000, start)
@@ -101,7 +85,7 @@ def _tracebacks_from_last(file: BinaryIO, size: int) -> Iterator[int]:
             yield start + at
 
 
-def _read_dump(dump: str, cwd: str, words: LastWords) -> None:
+def _read_dump(dump: str, cwd: str, words: ParsedLog) -> None:
     words.fatal = dump.partition("\n")[0][:_MAX_LINE]
     threads = re.findall(r"^((?:Current thread|Thread|Stack) [0(].*\n(?:  .*\n)*)", dump, re.M)
     if not threads:

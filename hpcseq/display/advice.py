@@ -6,7 +6,7 @@ from hpcseq.diagnosis import exits
 from hpcseq.display import output
 from hpcseq.monitor import end_reason
 from hpcseq.runs import files, unwritable
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Cause, Decision, Failure
 from hpcseq.supervise.coordinator import finalize
 from hpcseq.supervise.keeper import checks
@@ -29,7 +29,7 @@ _BY_CAUSE: dict[Cause, str] = {
 }
 
 
-def for_failure(run: Run, attempt: int, failure: Failure, decision: Decision) -> str:
+def for_failure(run: RunFolder, attempt: int, failure: Failure, decision: Decision) -> str:
     name, free_mb = output.handle(run), run.free_mb()
     tip = None if failure.key else _BY_CAUSE.get(failure.cause)
     if "quota exceeded" in failure.message.lower():

@@ -9,7 +9,7 @@ from contextlib import suppress
 from hpcseq.display import explain, output
 from hpcseq.monitor.status import Status
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.metrics import MetricsReader
 from hpcseq.runs.records import Attempt
 
@@ -17,10 +17,10 @@ _LINE_EVERY_S = 10
 _MAX_ECHO_BYTES = 1 << 18  # at one look
 
 
-class Story:
+class EventFeed:
     """Tells each thing that happens to a run from now on, once."""
 
-    def __init__(self, run: Run, with_output: bool) -> None:
+    def __init__(self, run: RunFolder, with_output: bool) -> None:
         self.metrics = MetricsReader(run.metrics_file)
         self._run, self._with_output = run, with_output
         self._attempt = 0  # the one to tell of next

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from hpcseq.console import escaped
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 
 _MAX_CELL = 60
@@ -21,7 +21,7 @@ def print_json(value: object) -> None:
     print(re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text))
 
 
-def handle(run: Run) -> str:
+def handle(run: RunFolder) -> str:
     """How to name the run in a command typed here."""
     return run.id if run.dir.parent == Root.default().dir else shlex.quote(str(run.dir))
 

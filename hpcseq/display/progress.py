@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from hpcseq.display import output
-from hpcseq.display.events import Story
+from hpcseq.display.events import EventFeed
 from hpcseq.monitor.status import Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.metrics import MetricsReader
 
 if TYPE_CHECKING:
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 class Progress:
     """Tells of attempts as they start and end, and of rank 0's output or else its steps."""
 
-    def __init__(self, runs: Sequence[Run], stream: TextIO, with_output: bool) -> None:
+    def __init__(self, runs: Sequence[RunFolder], stream: TextIO, with_output: bool) -> None:
         self._stream = stream
-        self._stories = {run: Story(run, with_output) for run in runs}
+        self._stories = {run: EventFeed(run, with_output) for run in runs}
         self._bars: rich.progress.Progress | None = None
-        self._tasks: dict[Run, rich.progress.TaskID] = {}
+        self._tasks: dict[RunFolder, rich.progress.TaskID] = {}
 
     def __enter__(self) -> None:
         if self._stream.isatty():

@@ -11,7 +11,7 @@ from hpcseq.drill import tensor_files
 from hpcseq.drill.tensor_files import SHARDS_INDEX, leaves
 from hpcseq.runs import files, metrics
 from hpcseq.runs.checkpoints import LOOP_FILE, OBJECTS_FILE, SHARDS_DIR, RankIndex, rank_file
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")  # as Hugging Face names them
 # Lightning keeps its progress and its files' paths there, which differ after a restart.
@@ -34,7 +34,7 @@ class Comparison(Struct):
         return steps != (None, None) or bool(self.differing_files)
 
 
-def compare(first: Run, second: Run) -> Comparison:
+def compare(first: RunFolder, second: RunFolder) -> Comparison:
     """Compare an undisturbed run with one that was restarted."""
     curves = [
         {row["step"]: row for row in metrics.read(run.metrics_file)} for run in (first, second)
@@ -56,7 +56,7 @@ def _differing(first: metrics.Row, second: metrics.Row) -> list[str]:
     return sorted(name for name in names if first.get(name) != second.get(name))
 
 
-def _drop_averages_over_restarts(run: Run, curves: list[dict[int, metrics.Row]]) -> None:
+def _drop_averages_over_restarts(run: RunFolder, curves: list[dict[int, metrics.Row]]) -> None:
     """Hugging Face logs mean losses, and starts their sums anew at a resume."""
     if not files.exists(run.checkpoints.path(run.checkpoints.last_step()) / "trainer_state.json"):
         return
@@ -70,7 +70,7 @@ def _drop_averages_over_restarts(run: Run, curves: list[dict[int, metrics.Row]])
                 row.pop("loss", None)
 
 
-def _compare_checkpoints(first: Run, second: Run) -> dict[int, bool]:
+def _compare_checkpoints(first: RunFolder, second: RunFolder) -> dict[int, bool]:
     """For each step at which both saved weights, whether those are the same."""
     found = {}
     for step in sorted(set(first.checkpoints.steps()) & set(second.checkpoints.steps())):
@@ -119,7 +119,7 @@ def _rank_states(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
                 yield f"{name} of rank {rank}", states[owner]
 
 
-def _compare_files(first: Run, second: Run) -> dict[str, bool]:
+def _compare_files(first: RunFolder, second: RunFolder) -> dict[str, bool]:
     """For each file of weights that the program wrote, whether it is the same in both."""
     found = {}
     own = [first.checkpoints.path(step) for step in first.checkpoints.steps()]

@@ -10,7 +10,7 @@ from hpcseq.config.request import Request
 from hpcseq.drill import faults
 from hpcseq.monitor.status import Status
 from hpcseq.runs import files, metrics
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.metrics import MetricsReader
 from hpcseq.runs.root import Root
 
@@ -32,12 +32,12 @@ def twins(asked: Request, scratch: Root, fault_count: int) -> list[Request]:
     return [replace(asked, known_id=name, config=config) for name in ("undisturbed", "disturbed")]
 
 
-def duration_s(run: Run) -> float:
+def duration_s(run: RunFolder) -> float:
     attempts = run.attempts()
     return (attempts[-1].ended or time.time()) - attempts[0].started
 
 
-def repeated_steps(run: Run) -> int | None:
+def repeated_steps(run: RunFolder) -> int | None:
     """For a program that appends its own metrics: how far its steps went back, in all."""
     steps = [row["step"] for row in metrics.read(run.metrics_file)]
     return sum(max(0, before - after + 1) for before, after in pairwise(steps)) if steps else None
@@ -47,7 +47,7 @@ def repeated_steps(run: Run) -> int | None:
 class Baseline:
     """Learns from the undisturbed run how far a run has to go."""
 
-    run: Run
+    run: RunFolder
     first_output_s: float | None = None
 
     def watch(self, statuses: Sequence[Status]) -> None:
@@ -74,7 +74,7 @@ class Dealt:
 class Saboteur:
     """Deals each fault to an attempt of its own, once the run has got far enough."""
 
-    run: Run
+    run: RunFolder
     baseline: Baseline
     count: int
     seed: int

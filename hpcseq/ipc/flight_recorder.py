@@ -5,21 +5,21 @@ torch records each rank's latest collectives, in one recorder for NCCL and one f
 
 from pathlib import Path
 
-from hpcseq.ipc.heartbeat import Scratch
-from hpcseq.runs.folder import Run
+from hpcseq.ipc.heartbeat import SharedMemoryFolder
+from hpcseq.runs.folder import RunFolder
 
 BACKENDS = ("nccl", "gloo")
 
 
-def dump_prefix(run: Run, attempt: int, backend: str) -> Path:
+def dump_prefix(run: RunFolder, attempt: int, backend: str) -> Path:
     """The start of a dump's path. torch appends the rank."""
     return run.log_file(attempt, 0).with_name(f"{backend}-trace-")
 
 
-def dump_file(run: Run, attempt: int, backend: str, rank: int) -> Path:
+def dump_file(run: RunFolder, attempt: int, backend: str, rank: int) -> Path:
     return Path(f"{dump_prefix(run, attempt, backend)}{rank}")
 
 
-def request_fifo(scratch: Scratch) -> Path:
+def request_fifo(scratch: SharedMemoryFolder) -> Path:
     """The rank makes it, dumps when a byte arrives, and then removes it."""
     return scratch.dir / "dump-collectives"

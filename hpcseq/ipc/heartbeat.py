@@ -40,21 +40,21 @@ class Duties(IntEnum):
     AT_WORK = 2
 
 
-class Scratch(NamedTuple):
+class SharedMemoryFolder(NamedTuple):
     """The folder in memory that holds what a rank and its keeper share."""
 
     dir: Path
 
     @classmethod
-    def create(cls) -> "Scratch":
+    def create(cls) -> "SharedMemoryFolder":
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         scratch = cls(Path(tempfile.mkdtemp(prefix="hpcseq-rank-", dir=memory)))
-        scratch.pulse.write_bytes(bytes(ctypes.sizeof(Pulse)))
+        scratch.heartbeat.write_bytes(bytes(ctypes.sizeof(Heartbeat)))
         os.mkfifo(scratch.alarm)
         return scratch
 
     @property
-    def pulse(self) -> Path:
+    def heartbeat(self) -> Path:
         return self.dir / "pulse"
 
     @property
@@ -62,11 +62,11 @@ class Scratch(NamedTuple):
         return self.dir / "alarm"
 
     @property
-    def keepsakes(self) -> Path:
+    def rank_state(self) -> Path:
         return self.dir / "keepsakes"
 
 
-class Pulse(ctypes.Structure):
+class Heartbeat(ctypes.Structure):
     """The rank writes it, and the keeper too may set `stop`."""
 
     _fields_ = (
@@ -83,7 +83,7 @@ class Pulse(ctypes.Structure):
     )
 
     @classmethod
-    def open(cls, path: Path) -> "Pulse":
+    def open(cls, path: Path) -> "Heartbeat":
         with path.open("r+b") as file:
             if file.seek(0, os.SEEK_END) < ctypes.sizeof(cls):
                 file.truncate(ctypes.sizeof(cls))

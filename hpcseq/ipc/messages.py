@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from hpcseq.ipc.heartbeat import Phase
-from hpcseq.ipc.rank_end import Exit, LastWords
-from hpcseq.runs.records import Failure, Finding
+from hpcseq.ipc.rank_end import Exit, ParsedLog
+from hpcseq.runs.records import CheckResult, Failure
 
 MAX_LINE_BYTES = 1 << 20
 
@@ -35,7 +35,7 @@ class Hello(Message):
 
 
 class Checked(Message):
-    findings: list[Finding]
+    findings: list[CheckResult]
 
 
 class Started(Message):
@@ -74,7 +74,7 @@ class Ended(Message):
     step: int | None = None
     note: str = ""
     peak_mb: int | None = None
-    words: LastWords = msgspec.field(default_factory=LastWords)
+    words: ParsedLog = msgspec.field(default_factory=ParsedLog)
 
 
 # From the coordinator

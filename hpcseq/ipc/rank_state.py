@@ -16,7 +16,7 @@ _HEADER = struct.Struct("<II")  # length and checksum, since a rank may die in m
 MAX_BYTES = _SLOT_BYTES - _HEADER.size  # of a record
 
 
-class Keepsakes:
+class RankState:
     def __init__(self, path: Path) -> None:
         with path.open("w+b") as file:
             file.truncate(_SLOTS * _SLOT_BYTES)
@@ -30,7 +30,7 @@ class Keepsakes:
             self._count += 1
 
 
-def hand_in(path: Path, staging: Path, rank: int) -> None:
+def publish(path: Path, staging: Path, rank: int) -> None:
     """Put them where the rank that saves the run looks for them."""
     with suppress(FileNotFoundError):
         page, records = path.read_bytes(), []
@@ -39,10 +39,10 @@ def hand_in(path: Path, staging: Path, rank: int) -> None:
             record = page[start + _HEADER.size : start + _HEADER.size + size]
             if size and zlib.crc32(record) == checksum:
                 records.append(record)
-        files.jot(staging / f"keepsakes-{rank}", msgspec.msgpack.encode(records))
+        files.write_best_effort(staging / f"keepsakes-{rank}", msgspec.msgpack.encode(records))
 
 
-def ranks_handed_in(staging: Path) -> set[int]:
+def published_ranks(staging: Path) -> set[int]:
     return {int(path.name.partition("-")[2]) for path in staging.glob("keepsakes-*")}
 
 

@@ -11,7 +11,7 @@ from hpcseq.errors import UsageError
 from hpcseq.launch.batches import Waits
 from hpcseq.monitor import lookup
 from hpcseq.monitor.status import Observer
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 
 MAX_PARENTS = 1000
@@ -40,7 +40,7 @@ def with_parent_ids(requests: Sequence[Request]) -> list[Request]:
     return list(found.values())
 
 
-def children(root: Root) -> dict[Run, list[str]]:
+def children(root: Root) -> dict[RunFolder, list[str]]:
     """The runs that come after others, each with its parents' ids."""
     found = {}
     for run in root.runs():
@@ -53,7 +53,7 @@ def children(root: Root) -> dict[Run, list[str]]:
 def awaited_by(request: Request) -> list[str]:
     """A run that has once started waits no more."""
     config = request.config
-    has_started = config.parents and Run.of(request).attempt_numbers()
+    has_started = config.parents and RunFolder.of(request).attempt_numbers()
     return [] if has_started else config.parents
 
 
@@ -69,7 +69,7 @@ def check(requests: Sequence[Request], fresh: bool = False) -> None:
         _waits(request, [parent for parent in parent_ids if parent not in ids])
     for root in {request.config.root for request in requests} if fresh else ():
         needy = [run for run, parents in children(Root(Path(root))).items() if ids & {*parents}]
-        for child in Observer(passes_over_damage=True).look(needy):
+        for child in Observer(skips_damaged=True).look(needy):
             if child.is_live:
                 raise UsageError(
                     f"{child.run.id} is {child.state}, and comes after a run that --fresh would "

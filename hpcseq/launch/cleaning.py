@@ -12,7 +12,7 @@ from hpcseq.launch import chains, snapshot
 from hpcseq.monitor.status import Observer
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import is_ours, spare_added_files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.runs.snapshots import StoredSnapshot, move_strays
 
@@ -32,13 +32,13 @@ class Findings(NamedTuple):
     remarks: list[str]  # on what stays though no run needs it
 
 
-def find(root: Root, named: Sequence[Run] | None, everything: bool) -> Findings:
+def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Findings:
     """Of the named runs, or else of the whole root. What a resume would need is never litter."""
     runs = root.runs()
     roots = {root, *(Root.holding(run) for run in named or ())}
     children = {run: ids for each in roots for run, ids in chains.children(each).items()}
     watched = dict.fromkeys([*runs, *(named or ()), *children])
-    statuses = Observer(passes_over_damage=True).look(list(watched))
+    statuses = Observer(skips_damaged=True).look(list(watched))
     unfinished = [status for status in statuses if status.state != "completed"]
     completed = {status.run for status in statuses if status.state == "completed"}
     still_read = {run.sibling(id) for run in children.keys() - completed for id in children[run]}
@@ -104,14 +104,14 @@ def _open_snapshot(folder: Path, project: str | None) -> StoredSnapshot | None:
     return snapshot.without_manifest(folder, project) if project else None
 
 
-def _on_kept_files(run: Run) -> Iterator[str]:
+def _on_kept_files(run: RunFolder) -> Iterator[str]:
     """A restart may have overwritten the originals, so only their owner can judge these."""
     for folder in map(run.kept_dir, run.attempt_numbers()):
         if size_bytes(folder):
             yield f"{folder} stays: it holds the program's own checkpoints from before a restart"
 
 
-def _checkpoints(run: Run, everything: bool) -> Iterator[Path]:
+def _checkpoints(run: RunFolder, everything: bool) -> Iterator[Path]:
     """The last checkpoint may be a program's only result, and a stopped run resumes from it."""
     checkpoints = run.checkpoints
     checkpoints.refuse_newer()
@@ -128,7 +128,7 @@ def _checkpoints(run: Run, everything: bool) -> Iterator[Path]:
     yield from filter(is_ours, checkpoints.damaged())
 
 
-def _snapshots(root: Root, runs: Sequence[Run]) -> dict[Path, str]:
+def _snapshots(root: Root, runs: Sequence[RunFolder]) -> dict[Path, str]:
     """Return the runs' snapshots, each with its project."""
     # Every submission's: `resume` goes back to the one before if Slurm refuses it.
     codes = (each.code for run in runs for each in run.submissions())

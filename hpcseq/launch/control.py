@@ -12,14 +12,14 @@ from hpcseq.backends.local import machine
 from hpcseq.backends.slurm import commands
 from hpcseq.errors import UsageError
 from hpcseq.monitor.status import Observer, Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 _POLL_S = 0.1
 _QUEUE_EXIT_S = 3
 _DELETION_S = 2  # for an `rm -r` that has begun to reach run.json
 
 
-def cancel(runs: Sequence[Run]) -> list[Status]:
+def cancel(runs: Sequence[RunFolder]) -> list[Status]:
     """Ask the live ones to save and stop, and return them."""
     live = [status for status in Observer().look(runs) if status.is_live]
     for status in live:
@@ -58,7 +58,7 @@ def _cancel_by_mark(status: Status) -> None:
             _interrupt_keeper(status.run)
 
 
-def _interrupt_keeper(run: Run) -> bool:
+def _interrupt_keeper(run: RunFolder) -> bool:
     """Return whether there was a keeper to signal. To a keeper, SIGINT means cancel."""
     if (attempt := run.last_attempt()) and attempt.ranks:
         keeper = attempt.ranks[0]
@@ -89,7 +89,7 @@ def _has_successor(status: Status) -> bool:
 
 
 def wait(
-    runs: Sequence[Run],
+    runs: Sequence[RunFolder],
     show: Callable[[Sequence[Status]], None] = lambda _: None,
     timeout_s: float | None = None,
     longest_pause_s: float = _POLL_S,
@@ -99,7 +99,7 @@ def wait(
     A run whose folder is deleted meanwhile counts as failed, and its status has no submission.
     """
     observer = Observer()
-    latest: dict[Run, Status] = {}
+    latest: dict[RunFolder, Status] = {}
     live, pause_s = list(runs), _POLL_S
     deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
     while live:

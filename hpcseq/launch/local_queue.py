@@ -26,8 +26,8 @@ from hpcseq.config.schema import Cluster, Resources
 from hpcseq.console import notice
 from hpcseq.monitor.status import Observer
 from hpcseq.runs import unwritable
-from hpcseq.runs.batch import Batch
-from hpcseq.runs.folder import Run
+from hpcseq.runs.batch import JobBatch
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Handover, Process
 from hpcseq.supervise.coordinator import finalize
 
@@ -36,7 +36,7 @@ _STRAGGLERS_S = 15  # as srun's --wait: once a keeper has exited, the rest get t
 _NO_LIMIT_MIN = 10**7
 
 
-def start(batch: Batch) -> Handover:
+def start(batch: JobBatch) -> Handover:
     """Start the batch's queue, apart from this terminal."""
     with batch.queue_log.open("ab") as log:
         queue = subprocess.Popen(
@@ -57,7 +57,7 @@ def _as_queue(pid: int) -> Handover:
 class LocalJob:
     """One allocation of a run: a gang of keepers under submitit."""
 
-    def __init__(self, batch: Batch, run: Run, submission: int, lease: Lease):
+    def __init__(self, batch: JobBatch, run: RunFolder, submission: int, lease: Lease):
         self.run, self.submission, self.lease = run, submission, lease
         self._batch, self._size = batch, _plan(run)[1]
         self._allocation = LocalAllocation(secrets.token_hex(4))
@@ -72,8 +72,14 @@ class LocalJob:
 
     def _keeper(self) -> list[str]:
         shares = (self._size.gpus_per_node, self._size.cpus_per_proc)
-        post = (self.run.dir, self.submission, self._allocation.name, *shares, self._batch.name)
-        keeper = [sys.executable, "-m", "hpcseq.supervise", *map(str, post)]
+        placement = (
+            self.run.dir,
+            self.submission,
+            self._allocation.name,
+            *shares,
+            self._batch.name,
+        )
+        keeper = [sys.executable, "-m", "hpcseq.supervise", *map(str, placement)]
         if lines := job_script.setup(_plan(self.run)[0].setup):
             there, back = (["cd", str(path)] for path in (self.run.identity.cwd, self._batch.dir))
             lines = [shlex.join(there), *lines, shlex.join(back), 'exec "$@"']
@@ -108,7 +114,7 @@ class LocalJob:
         finalize.after_keepers(self.run, self.submission, self._allocation, job_output)
 
 
-def work_through(batch: Batch) -> None:
+def work_through(batch: JobBatch) -> None:
     slots = Slots(batch.root_dir)
     waiting = deque(batch.members())
     _await_parents(batch, waiting)
@@ -132,7 +138,7 @@ def work_through(batch: Batch) -> None:
         time.sleep(min((job.pause_s for job in running), default=4 * _POLL_S if waiting else 0))
 
 
-def _start_job(batch: Batch, run: Run, submission: int, lease: Lease) -> LocalJob:
+def _start_job(batch: JobBatch, run: RunFolder, submission: int, lease: Lease) -> LocalJob:
     try:
         unwritable.retry(batch.check_writable)  # submitit would die of it in another process
         return LocalJob(batch, run, submission, lease)
@@ -142,7 +148,7 @@ def _start_job(batch: Batch, run: Run, submission: int, lease: Lease) -> LocalJo
 
 
 @contextmanager
-def _sparing_the_others(batch: Batch) -> Iterator[None]:
+def _sparing_the_others(batch: JobBatch) -> Iterator[None]:
     """One damaged run must not strand its batch. It counts as failed once the queue has exited."""
     try:
         yield
@@ -153,18 +159,18 @@ def _sparing_the_others(batch: Batch) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1)  # the head of the queue is asked again and again
-def _plan(run: Run) -> tuple[Cluster, Resources]:
+def _plan(run: RunFolder) -> tuple[Cluster, Resources]:
     config = run.config()
     return config.cluster, machine.fit(config.resources)
 
 
-def _is_wanted(run: Run, submission: int) -> bool:
+def _is_wanted(run: RunFolder, submission: int) -> bool:
     return finalize.is_wanted(run, submission) and not run.cancel_requested(submission)
 
 
-def _await_parents(batch: Batch, members: Sequence[tuple[Run, int]]) -> None:
+def _await_parents(batch: JobBatch, members: Sequence[tuple[RunFolder, int]]) -> None:
     """The runs of one batch all wait for the same."""
-    observer = Observer(passes_over_damage=True)
+    observer = Observer(skips_damaged=True)
     for run, number in members:
         with _sparing_the_others(batch):
             if not _is_current(run, number):
@@ -177,7 +183,7 @@ def _await_parents(batch: Batch, members: Sequence[tuple[Run, int]]) -> None:
                 time.sleep(_LONGEST_POLL_S)
 
 
-def _is_current(run: Run, number: int) -> bool:
+def _is_current(run: RunFolder, number: int) -> bool:
     latest = None if run.is_lost() else run.submission()
     return latest is not None and latest.number == number
 
@@ -190,7 +196,7 @@ def _is_alive(process: psutil.Process) -> bool:
 
 if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the submitter held some back
-    own_batch = Batch(Path(sys.argv[1]))
+    own_batch = JobBatch(Path(sys.argv[1]))
     handover = unwritable.retry(lambda: own_batch.hand_over(_as_queue(os.getpid())))
     if handover.queue and handover.queue.pid == os.getpid():
         work_through(own_batch)

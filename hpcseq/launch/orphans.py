@@ -16,7 +16,7 @@ from hpcseq.backends.slurm import commands
 from hpcseq.config.request import Request
 from hpcseq.console import notice
 from hpcseq.errors import UsageError
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 
 _PATIENCE_S = 120
@@ -27,7 +27,7 @@ def end(requests: Sequence[Request]) -> None:
     """Stop whatever still works for the ids of these new runs, and wait until it has exited."""
     for root in {Root.of(request.config) for request in requests}:
         own = [request for request in requests if Root.of(request.config) == root]
-        runs = set(map(Run.of, own))
+        runs = set(map(RunFolder.of, own))
         _end(partial(_keepers, runs), _terminate, "process", _LOCAL_POLL_S)
         needs_slurm = not all(request.config.cluster.is_local for request in own)
         if needs_slurm or commands.is_configured():
@@ -53,14 +53,14 @@ def _end(
         time.sleep(poll_s)
 
 
-def _keepers(runs: Collection[Run]) -> list[str]:
+def _keepers(runs: Collection[RunFolder]) -> list[str]:
     """Return the pids of this machine's keepers of those of the runs that have no folder."""
     found = []
     for pid in psutil.pids():
         with suppress(psutil.Error, ValueError, IndexError):
             if (process := psutil.Process(pid)).uids().real == os.getuid():
                 words = process.cmdline()
-                run = Run(Path(words[words.index("hpcseq.supervise") + 1]))
+                run = RunFolder(Path(words[words.index("hpcseq.supervise") + 1]))
                 if run in runs and not run.exists:  # another submitter may just have made it
                     found.append(str(pid))
     return found
@@ -72,7 +72,7 @@ def _terminate(pids: list[str]) -> None:
             psutil.Process(int(pid)).terminate()
 
 
-def _jobs(root: Root, runs: Collection[Run]) -> list[str]:
+def _jobs(root: Root, runs: Collection[RunFolder]) -> list[str]:
     """Return the ids of the Slurm jobs of those of the runs that have no folder."""
     members = cache(lambda batch: batch.members() if batch.exists else None)
     claimed = cache(partial(_claimed_batches, root))

@@ -15,7 +15,7 @@ from hpcseq.launch import batches, chains, orphans
 from hpcseq.launch.batches import Order
 from hpcseq.launch.snapshot import Snapshots
 from hpcseq.monitor.status import Observer, Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import NOBODY
 from hpcseq.runs.root import Root
 
@@ -58,7 +58,7 @@ def submit(
 ) -> None:
     """Start the checked requests that are new or stopped, and say where the others stand."""
     snapshots = snapshots or Snapshots()
-    if new := [request for request in requests if not Run.of(request).exists]:
+    if new := [request for request in requests if not RunFolder.of(request).exists]:
         orphans.end(new)
     known = _look_once_stopped(requests)
     if fresh:
@@ -66,12 +66,12 @@ def submit(
         chains.check(requests, fresh=True)
         snapshots.read_all(requests)
         _set_aside(list(known.values()))
-        orphans.end([request for request in requests if Run.of(request) in known])
+        orphans.end([request for request in requests if RunFolder.of(request) in known])
         known = {}
     remarks: dict[str, list[str]] = {}
     orders = []
     for request in requests:
-        order, remark = _order(request, known.get(Run.of(request)), snapshots, keep_code)
+        order, remark = _order(request, known.get(RunFolder.of(request)), snapshots, keep_code)
         orders += [order] if order else []
         remarks.setdefault(remark, []).append(request.id)
     for remark, ids in remarks.items():
@@ -81,11 +81,11 @@ def submit(
     while orders := _submit_all(orders, snapshots):
         time.sleep(_RIVAL_POLL_S)
         known = _look([order.request for order in orders])
-        again = (_order_again(order, known.get(Run.of(order.request))) for order in orders)
+        again = (_order_again(order, known.get(RunFolder.of(order.request))) for order in orders)
         orders = [order for order in again if order]
 
 
-def _look_once_stopped(requests: Sequence[Request]) -> dict[Run, Status]:
+def _look_once_stopped(requests: Sequence[Request]) -> dict[RunFolder, Status]:
     """Wait for runs that are stopping. Just after `scancel`, a run still counts as running."""
     known = _look(requests)
     deadline = time.monotonic() + _STOPPING_S
@@ -103,8 +103,8 @@ def _look_once_stopped(requests: Sequence[Request]) -> dict[Run, Status]:
     return known
 
 
-def _look(requests: Sequence[Request]) -> dict[Run, Status]:
-    runs = list(map(Run.of, requests))
+def _look(requests: Sequence[Request]) -> dict[RunFolder, Status]:
+    runs = list(map(RunFolder.of, requests))
     if blocked := next((run for run in runs if run.is_foreign), None):
         raise UsageError(f"{blocked.dir} is in the way, and holds no run; move it elsewhere")
     statuses = {status.run: status for status in Observer().look([r for r in runs if r.exists])}
@@ -157,10 +157,10 @@ def _set_aside(statuses: Sequence[Status]) -> None:
 
 def _submit_all(orders: Sequence[Order], snapshots: Snapshots) -> list[Order]:
     """Return the orders whose runs another submitter has claimed."""
-    left = {Run.of(order.request): order for order in orders}
+    left = {RunFolder.of(order.request): order for order in orders}
     throttle, array_size = Throttle(), 0
     for group in groups([order.request for order in orders]):
-        config, waiting = group[0].config, [left[Run.of(request)] for request in group]
+        config, waiting = group[0].config, [left[RunFolder.of(request)] for request in group]
         try:
             while waiting:
                 size = len(waiting)
@@ -183,7 +183,9 @@ def _submit_all(orders: Sequence[Order], snapshots: Snapshots) -> list[Order]:
     return list(left.values())
 
 
-def _submit_batch(orders: Sequence[Order], throttle: Throttle, snapshots: Snapshots) -> list[Run]:
+def _submit_batch(
+    orders: Sequence[Order], throttle: Throttle, snapshots: Snapshots
+) -> list[RunFolder]:
     request = orders[0].request
     waits, limit = chains.waits(request), request.config.cluster.max_parallel
     waits.dependency.extend(throttle.dependency(limit, len(orders)))

@@ -5,14 +5,14 @@ from functools import cache
 
 from hpcseq.config import paths
 from hpcseq.config.request import slug
-from hpcseq.console import pass_over
+from hpcseq.console import warn_skipped
 from hpcseq.errors import UsageError, suggest
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import NOBODY
 from hpcseq.runs.root import Root
 
 
-def select(root: Root, names: Sequence[str]) -> list[Run]:
+def select(root: Root, names: Sequence[str]) -> list[RunFolder]:
     """The named runs, or else every one that can be read, the oldest first."""
     if names:
         return find(root, names)
@@ -21,17 +21,17 @@ def select(root: Root, names: Sequence[str]) -> list[Run]:
         try:
             created[run] = run.identity.created
         except UsageError as error:
-            pass_over(run.id, error if run.exists else "it is no run of hpcseq")
+            warn_skipped(run.id, error if run.exists else "it is no run of hpcseq")
     return sorted(created, key=created.__getitem__)
 
 
-def find(root: Root, names: Sequence[str]) -> list[Run]:
+def find(root: Root, names: Sequence[str]) -> list[RunFolder]:
     """Runs by id, unambiguous prefix, name, Slurm job id or folder."""
     runs = cache(root.runs)  # an id needs no listing
     return list(dict.fromkeys(run for name in names for run in _find(root, runs, name)))
 
 
-def find_one(root: Root, name: str) -> Run:
+def find_one(root: Root, name: str) -> RunFolder:
     first, *others = find(root, [name])
     if others:
         raise UsageError(f"{name!r} names {len(others) + 1} runs; choose one, such as {first.id}")
@@ -39,12 +39,12 @@ def find_one(root: Root, name: str) -> Run:
     return first
 
 
-def _find(root: Root, every_run: Callable[[], list[Run]], name: str) -> list[Run]:
-    if name and (run := Run(paths.resolved(name)) if "/" in name else root.run(name)).exists:
+def _find(root: Root, every_run: Callable[[], list[RunFolder]], name: str) -> list[RunFolder]:
+    if name and (run := RunFolder(paths.resolved(name)) if "/" in name else root.run(name)).exists:
         return [run]
     runs, handovers = every_run(), cache(lambda batch: root.batch(batch).handover())
 
-    def has_job(run: Run) -> bool:
+    def has_job(run: RunFolder) -> bool:
         for each in run.submissions():
             latest = (handovers(each.batch) or NOBODY).job_id(each.index)
             for job_id in filter(None, [*each.earlier_jobs, latest]):
@@ -69,18 +69,18 @@ def _find(root: Root, every_run: Callable[[], list[Run]], name: str) -> list[Run
     return found
 
 
-def _matches(test: Callable[[Run], bool], run: Run, name: str) -> bool:
+def _matches(test: Callable[[RunFolder], bool], run: RunFolder, name: str) -> bool:
     try:
         return test(run)
     except (UsageError, OSError):  # its folder's name is all there is to go by
         return run.id.rpartition("-")[0] == slug(name)
 
 
-def _is_sound(run: Run) -> bool:
+def _is_sound(run: RunFolder) -> bool:
     """A damaged run must not hold up the rest of its sweep."""
     try:
         _ = run.identity, run.submission(), run.last_attempt()
     except (UsageError, OSError) as error:
-        pass_over(run.id, error)
+        warn_skipped(run.id, error)
         return False
     return True

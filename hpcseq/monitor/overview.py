@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hpcseq.console import pass_over
+from hpcseq.console import warn_skipped
 from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs import metrics
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Failure
 from hpcseq.runs.warnings import RunWarning
 
@@ -26,7 +26,7 @@ class Overview:
     warnings: list[RunWarning]
 
     @property
-    def run(self) -> Run:
+    def run(self) -> RunFolder:
         return self.status.run
 
     @property
@@ -42,19 +42,19 @@ class Overview:
 @dataclass(frozen=True)
 class FailureGroup:
     cause: str
-    runs: list[Run]
+    runs: list[RunFolder]
     common: dict[str, Any]  # values that all of these have, and some other runs do not
 
 
 @dataclass(frozen=True)
 class WarningGroup:
     first: RunWarning  # that of the first run; the others have one of the same kind
-    runs: list[Run]
+    runs: list[RunFolder]
 
 
-def survey(runs: Sequence[Run]) -> list[Overview]:
+def survey(runs: Sequence[RunFolder]) -> list[Overview]:
     """Damaged runs are reported and left out."""
-    return of(Observer(passes_over_damage=True).look(runs))
+    return of(Observer(skips_damaged=True).look(runs))
 
 
 def of(statuses: Sequence[Status]) -> list[Overview]:
@@ -65,7 +65,7 @@ def of(statuses: Sequence[Status]) -> list[Overview]:
             latest = metrics.latest(run.metrics_file) if status.attempt else metrics.Latest()
             step = _step(status, latest)
         except OSError as error:
-            pass_over(run.id, error)
+            warn_skipped(run.id, error)
         else:
             left_s, warnings = _time_left_s(status, latest), current_warnings(status)
             found.append(Overview(status, differing[run], step, latest.values, left_s, warnings))
@@ -129,11 +129,11 @@ def _cause(failure: Failure) -> str:
     return failure.cause.replace("_", " ")
 
 
-def _differing(runs: Sequence[Run]) -> dict[Run, dict[str, Any]]:
-    sweeps: dict[str, list[Run]] = {}
+def _differing(runs: Sequence[RunFolder]) -> dict[RunFolder, dict[str, Any]]:
+    sweeps: dict[str, list[RunFolder]] = {}
     for run in runs:
         sweeps.setdefault(run.identity.name, []).append(run)
-    found: dict[Run, dict[str, Any]] = {}
+    found: dict[RunFolder, dict[str, Any]] = {}
     for sweep in sweeps.values():
         first = sweep[0].identity.keys
         varied = sorted(

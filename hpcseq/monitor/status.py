@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from hpcseq.backends.local import machine
 from hpcseq.backends.slurm import commands
-from hpcseq.console import notice, pass_over
+from hpcseq.console import notice, warn_skipped
 from hpcseq.errors import UsageError
 from hpcseq.monitor import end_reason
-from hpcseq.runs.batch import Batch
-from hpcseq.runs.folder import Run
+from hpcseq.runs.batch import JobBatch
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import (
     FINAL_STATES,
     NOBODY,
@@ -31,7 +31,7 @@ _SUBMITTING_S = 300  # after that a batch may be taken from its submitter, which
 
 @dataclass(frozen=True)
 class Status:
-    run: Run
+    run: RunFolder
     state: State
     submission: Submission | None
     attempt: Attempt | None  # the last one
@@ -42,7 +42,7 @@ class Status:
     vanished: Failure | None = None  # the job's end, where no attempt recorded it
 
     @classmethod
-    def unrecorded(cls, run: Run) -> "Status":
+    def unrecorded(cls, run: RunFolder) -> "Status":
         """The status of a run whose folder was deleted, wholly or in part."""
         reason = "it has no record of a submission" if run.exists else "its folder was deleted"
         return cls(run, "failed", None, None, NOBODY, vanished=Failure("exit", reason))
@@ -73,7 +73,7 @@ class Status:
         return self.handover.queue if self.handover else None
 
     @property
-    def batch(self) -> Batch:
+    def batch(self) -> JobBatch:
         assert self.submission
         return Root.holding(self.run).batch(self.submission.batch)
 
@@ -94,10 +94,10 @@ class Status:
 class Observer:
     """Looks at runs as often as asked, writes nothing, and spares the controller."""
 
-    def __init__(self, *, passes_over_damage: bool = False) -> None:
+    def __init__(self, *, skips_damaged: bool = False) -> None:
         self.complaint: str | None = None  # why Slurm's last answer is missing
-        self._passes_over_damage = passes_over_damage
-        self._damaged: set[Run] = set()
+        self._skips_damaged = skips_damaged
+        self._damaged: set[RunFolder] = set()
         self._asked_at = -math.inf
         self._jobs: dict[
             str, commands.Job | str
@@ -106,7 +106,7 @@ class Observer:
         self._handovers: dict[str, Handover] = {}  # recorded, and so final
         self._adopted: dict[str, Handover] = {}  # of batches whose submitter left no record
 
-    def look(self, runs: Sequence[Run]) -> list[Status]:
+    def look(self, runs: Sequence[RunFolder]) -> list[Status]:
         recorded = self._read_with_parents(runs)
         unended = [status for status in recorded.values() if status.is_live]
         # Processes and the scheduler first: once those are gone, the records are final.
@@ -124,8 +124,8 @@ class Observer:
             statuses[child] = _after_parents(statuses[child], statuses)
         return [statuses[run] for run in runs if run in statuses]
 
-    def _read_with_parents(self, runs: Sequence[Run]) -> dict[Run, Status]:
-        found: dict[Run, Status] = {}
+    def _read_with_parents(self, runs: Sequence[RunFolder]) -> dict[RunFolder, Status]:
+        found: dict[RunFolder, Status] = {}
         unread = list(runs)
         for run in unread:
             if run not in found:
@@ -136,7 +136,7 @@ class Observer:
                         unread += [parent for parent in parents if parent.exists]
         return found
 
-    def _read(self, run: Run) -> Status:
+    def _read(self, run: RunFolder) -> Status:
         """As far as the folder tells: a run with no recorded end counts as queued."""
         if not (submission := run.submission()):
             return Status.unrecorded(run)
@@ -152,11 +152,11 @@ class Observer:
             self._handovers[name] = recorded
         return replace(status, handover=self._handovers.get(name) or self._adopted.get(name))
 
-    def _unanswered(self, statuses: Sequence[Status]) -> set[Batch]:
+    def _unanswered(self, statuses: Sequence[Status]) -> set[JobBatch]:
         by_name = {s.submission.batch: s for s in statuses if s.submission and not s.handover}
         return {s.batch for s in by_name.values() if not self._with_handover(s).handover}
 
-    def _ask_slurm(self, unended: Sequence[Status], orphans: set[Batch]) -> None:
+    def _ask_slurm(self, unended: Sequence[Status], orphans: set[JobBatch]) -> None:
         on_slurm = {s.batch.name for s in unended if not s.handover and not _is_local(s)}
         self._adopted |= {batch.name: NOBODY for batch in orphans if batch.name not in on_slurm}
         if time.monotonic() - self._asked_at < _ASK_SLURM_EVERY_S:
@@ -216,15 +216,15 @@ class Observer:
         return _living(replace(status, job=job if isinstance(job, commands.Job) else None))
 
     @contextmanager
-    def _guarding(self, run: Run) -> Iterator[None]:
+    def _guarding(self, run: RunFolder) -> Iterator[None]:
         try:
             yield
         except (UsageError, OSError) as error:
-            if not self._passes_over_damage:
+            if not self._skips_damaged:
                 raise
             if run not in self._damaged:
                 self._damaged.add(run)
-                pass_over(run.id, error)
+                warn_skipped(run.id, error)
 
 
 def _as_decided(status: Status) -> Status | None:
@@ -276,7 +276,7 @@ def _awaits_parents(status: Status) -> bool:
     return bool(status.submission and status.submission.after and not status.attempt)
 
 
-def _after_parents(child: Status, statuses: dict[Run, Status]) -> Status:
+def _after_parents(child: Status, statuses: dict[RunFolder, Status]) -> Status:
     """A run that has never started shares the fate of the runs that it waits for."""
     assert child.submission
     if child.run.cancel_requested(child.submission.number):
@@ -292,7 +292,7 @@ def _after_parents(child: Status, statuses: dict[Run, Status]) -> Status:
     return child
 
 
-def _was_replaced(parent: Run, child: Status) -> bool:
+def _was_replaced(parent: RunFolder, child: Status) -> bool:
     """Whether the run that has the parent's id was made after the child began to wait."""
     is_first = child.submission is not None and child.submission.number == 1
     return is_first and parent.identity.created > child.run.identity.created
@@ -306,14 +306,14 @@ def _is_alive(process: Process) -> bool | None:
     return machine.is_alive(process.host, process.pid, process.time)
 
 
-def _is_in_hand(batch: Batch) -> bool:
+def _is_in_hand(batch: JobBatch) -> bool:
     submitter = batch.submitter()
     if not submitter or time.time() - submitter.time > _SUBMITTING_S:
         return False
     return _is_alive(submitter) is not False
 
 
-def _is_unkept(run: Run) -> bool:
+def _is_unkept(run: RunFolder) -> bool:
     """Keepers outlive a queue that was killed."""
     last = run.last_attempt()
     return not (

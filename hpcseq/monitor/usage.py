@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from hpcseq.runs import metrics
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Attempt, Pace, State
 
 
@@ -28,7 +28,7 @@ class Usage:
         return goodput([self])
 
 
-def of(run: Run, state: State, now: float | None = None) -> Usage:
+def of(run: RunFolder, state: State, now: float | None = None) -> Usage:
     attempts = run.attempts()
     ends = [attempt.ended or run.last_written(attempt.number) for attempt in attempts]
     if attempts and state == "running":
@@ -51,7 +51,7 @@ def goodput(usages: Iterable[Usage]) -> float | None:
     return sum(map(min, known)) / allocated_s if allocated_s else None
 
 
-def _kept_s(run: Run, state: State, spans: Sequence[Span]) -> float | None:
+def _kept_s(run: RunFolder, state: State, spans: Sequence[Span]) -> float | None:
     paces = [run.pace(span.attempt.number) for span in spans]
     if not any(paces):
         return None

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from hpcseq.errors import UsageError
 from hpcseq.runs import files
-from hpcseq.runs.folder import Claim, Run
+from hpcseq.runs.folder import Claim, RunFolder
 from hpcseq.runs.records import Handover, Process
 
 
 @dataclass(frozen=True)
-class Batch:
+class JobBatch:
     dir: Path  # submitit keeps its scripts and the keepers' own output here
 
     @property
@@ -50,7 +50,7 @@ class Batch:
             files.create_folder(folder, contents)
         return {name: folder / name for name in contents}
 
-    def save(self, members: Sequence[tuple[Run, int]]) -> None:
+    def save(self, members: Sequence[tuple[RunFolder, int]]) -> None:
         """Record each run and the number of its submission, in the array's order."""
         files.write(self._members_file, files.as_json([(r.id, n) for r, n in members]))
 
@@ -62,10 +62,10 @@ class Batch:
         """Raise OSError if no file can be created in the folder."""
         tempfile.NamedTemporaryFile(dir=self.dir).close()
 
-    def members(self, job_id: str | None = None) -> list[tuple[Run, int]]:
+    def members(self, job_id: str | None = None) -> list[tuple[RunFolder, int]]:
         """Return each run, as held by this batch's job or queue, and its submission's number."""
         return [
-            (Run(self.root_dir / run_id, Claim(number, self.name, job_id)), number)
+            (RunFolder(self.root_dir / run_id, Claim(number, self.name, job_id)), number)
             for run_id, number in files.read(self._members_file, list[tuple[str, int]])
         ]
 

@@ -120,7 +120,7 @@ def write(path: Path, content: bytes, mode: int = 0o666, via: Path | None = None
         draft.unlink(missing_ok=True)
 
 
-def jot(path: Path, content: bytes) -> None:
+def write_best_effort(path: Path, content: bytes) -> None:
     """Write what is good to have, and not worth a sync or an error."""
     draft = _aside(path)
     with suppress(OSError):

@@ -55,12 +55,12 @@ class Claim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     dir: Path
     held_by: Claim | None = field(default=None, compare=False)  # set in the run's own job
 
     @classmethod
-    def of(cls, request: Request) -> "Run":
+    def of(cls, request: Request) -> "RunFolder":
         return cls(Path(request.config.root, request.id))
 
     @property
@@ -177,8 +177,8 @@ class Run:
             (folder / _CONFIG_BEFORE).replace(self.config_file)
         files.remove_folder(self.dir if is_new else folder)
 
-    def sibling(self, run_id: str) -> "Run":
-        return Run(self.dir.with_name(run_id))
+    def sibling(self, run_id: str) -> "RunFolder":
+        return RunFolder(self.dir.with_name(run_id))
 
     def request_cancel(self, submission: int) -> None:
         (self._submission_dir(submission) / "cancel").touch()
@@ -281,7 +281,7 @@ class Run:
         return None
 
     def save_pace(self, attempt: int, pace: Pace) -> None:
-        files.jot(self._attempt_dir(attempt) / "pace.json", files.as_json(pace))
+        files.write_best_effort(self._attempt_dir(attempt) / "pace.json", files.as_json(pace))
 
     def log_file(self, attempt: int, rank: int) -> Path:
         return self._attempt_dir(attempt) / f"rank-{rank}.log"

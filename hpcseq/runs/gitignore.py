@@ -21,4 +21,4 @@ def add_to(root: Root) -> None:
         patterns.append(f"/{RUN_IDS}/")
     if not theirs:  # or else these two names may be in use for the user's own things too
         patterns += [f"/{CACHE}/", f"/{file.name}"]
-    files.jot(file, "\n".join(["# Written by hpcseq.", *patterns, ""]).encode())
+    files.write_best_effort(file, "\n".join(["# Written by hpcseq.", *patterns, ""]).encode())

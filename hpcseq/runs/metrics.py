@@ -47,7 +47,7 @@ def latest(path: Path) -> Latest:
 
 def bookmark(path: Path) -> None:
     if (found := latest(path)).offset:
-        files.jot(_bookmark_of(path), msgspec.json.encode(found))
+        files.write_best_effort(_bookmark_of(path), msgspec.json.encode(found))
 
 
 def _bookmark_of(path: Path) -> Path:

@@ -110,7 +110,7 @@ class Rank(Struct):
     warm: bool = False  # forked off the standby, and not started afresh
 
 
-class Finding(Struct, omit_defaults=True):
+class CheckResult(Struct, omit_defaults=True):
     """The outcome of one check of a node."""
 
     # A broken host is worth a requeue elsewhere; an error would follow the run there.
@@ -167,7 +167,7 @@ class Attempt(Struct):
     from_step: int  # of the newest checkpoint at its start
     gpus: int = 0  # on all nodes
     ranks: list[Rank] = []
-    findings: dict[str, list[Finding]] = {}  # by host
+    findings: dict[str, list[CheckResult]] = {}  # by host
     ended: float | None = None
     save_s: float = 0  # how long its last save or its stop took, whichever was longer
     stalled: bool = False  # its ranks mostly waited for each other, and never began their steps

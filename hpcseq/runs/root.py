@@ -10,8 +10,8 @@ from hpcseq.config import paths
 from hpcseq.config.schema import Config
 from hpcseq.errors import UsageError
 from hpcseq.runs import files
-from hpcseq.runs.batch import Batch
-from hpcseq.runs.folder import Run
+from hpcseq.runs.batch import JobBatch
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.names import CACHE
 
 RUN_IDS = "*-" + "[0-9a-f]" * 10  # a glob
@@ -30,24 +30,24 @@ class Root:
         return cls(Path(config.root))
 
     @classmethod
-    def holding(cls, run: Run) -> "Root":
+    def holding(cls, run: RunFolder) -> "Root":
         return cls(run.dir.parent)
 
     @property
     def cache_dir(self) -> Path:
         return self.dir / CACHE
 
-    def run(self, run_id: str) -> Run:
-        return Run(self.dir / run_id)
+    def run(self, run_id: str) -> RunFolder:
+        return RunFolder(self.dir / run_id)
 
-    def folders(self) -> list[Run]:
+    def folders(self) -> list[RunFolder]:
         """Every folder in sight, though it may hold no run."""
         return _folders(self.dir)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunFolder]:
         return [run for run in self.folders() if run.exists]
 
-    def runs_set_aside(self) -> list[Run]:
+    def runs_set_aside(self) -> list[RunFolder]:
         return [run for run in _folders(self.dir / ".aside") if run.exists]
 
     def snapshot_dirs(self) -> list[Path]:
@@ -56,7 +56,7 @@ class Root:
     def snapshot_dir(self, name: str) -> Path:
         return self.dir / ".code" / name
 
-    def set_aside(self, run: Run) -> Path:
+    def set_aside(self, run: RunFolder) -> Path:
         """Move a run out of sight, whole, so that its id is free again."""
         aside = self.dir / ".aside" / f"{run.id}-{_unique_name()}"
         aside.parent.mkdir(exist_ok=True)
@@ -67,15 +67,15 @@ class Root:
         """False also if this user may not look, where pathlib would raise."""
         return any(os.path.isdir(folder / name) for name in (".jobs", ".code"))  # noqa: PTH112
 
-    def batch(self, name: str) -> Batch:
-        return Batch(self.dir / ".jobs" / name)
+    def batch(self, name: str) -> JobBatch:
+        return JobBatch(self.dir / ".jobs" / name)
 
-    def batch_of(self, script: Path) -> Batch | None:
+    def batch_of(self, script: Path) -> JobBatch | None:
         """Return the batch that an sbatch script belongs to, if it is one of this root's."""
         batch = self.batch(script.parent.name)
         return batch if batch.dir == script.parent else None
 
-    def new_batch(self) -> Batch:
+    def new_batch(self) -> JobBatch:
         return self.batch(_unique_name())
 
     def new_scratch_root(self, purpose: str) -> "Root":
@@ -96,7 +96,7 @@ class Root:
         return UsageError(f"cannot write to the root {self.dir} ({reason}); set root=DIR")
 
 
-def _folders(parent: Path) -> list[Run]:
+def _folders(parent: Path) -> list[RunFolder]:
     files.refresh(parent)
     try:
         with os.scandir(parent) as entries:
@@ -105,7 +105,7 @@ def _folders(parent: Path) -> list[Run]:
         return []
     except OSError as error:
         raise UsageError(f"cannot list {parent} ({error.strerror}); set HPCSEQ_ROOT") from None
-    return [Run(parent / name) for name in sorted(names)]
+    return [RunFolder(parent / name) for name in sorted(names)]
 
 
 def _unique_name() -> str:

@@ -17,7 +17,7 @@ import msgspec
 from hpcseq.errors import UsageError
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import sha256
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import RUN_IDS, Root
 
@@ -157,7 +157,7 @@ class StoredSnapshot:
                 yield path
 
 
-def report_strays(run: Run, attempt: int) -> None:
+def report_strays(run: RunFolder, attempt: int) -> None:
     """At a run's end, warn of strays in its snapshot. The last run to use it moves them out."""
     with suppress(OSError, UsageError):
         if not ((submission := run.submission()) and (code := submission.code)):
@@ -192,7 +192,7 @@ def listed(paths: list[Path]) -> str:
     return ", ".join(map(str, paths[:_MAX_NAMED])) + more
 
 
-def _is_used_by_another(run: Run, code: Code) -> bool:
+def _is_used_by_another(run: RunFolder, code: Code) -> bool:
     for other in Root.holding(run).folders():
         with suppress(OSError, UsageError):
             latest = other.submission() if other != run else None

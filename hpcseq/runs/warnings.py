@@ -51,7 +51,7 @@ class Warnings:
         with suppress(OSError):
             self.dir.mkdir(exist_ok=True)
             path.touch()
-        files.jot(path, detail.encode(errors="replace")[:_MAX_BYTES])
+        files.write_best_effort(path, detail.encode(errors="replace")[:_MAX_BYTES])
         return RunWarning(attempt, kind, detail)
 
     def remove(self, attempt: int, kind: Kind) -> None:

@@ -10,37 +10,37 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hpcseq.runs.batch import Batch
-from hpcseq.runs.folder import Claim, Run, Superseded
+from hpcseq.runs.batch import JobBatch
+from hpcseq.runs.folder import Claim, RunFolder, Superseded
 from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise.coordinator.restart_loop import coordinate
 from hpcseq.supervise.keeper.keeper import Keeper
-from hpcseq.supervise.placement import KEEPER_SIGNALS, Post
+from hpcseq.supervise.placement import KEEPER_SIGNALS, Placement
 
 
-def post_of(words: list[str]) -> Post:
+def placement_of(words: list[str]) -> Placement:
     if len(words) == 1:
-        return Post.in_slurm(Batch(Path(words[0])))
+        return Placement.in_slurm(JobBatch(Path(words[0])))
     folder, submission, allocation, gpus, cpus, *batch = words  # a queue of 0.1.0 names no batch
-    run = Run(Path(folder), Claim(int(submission), batch[0]) if batch else None)
-    return Post.in_queue(run, int(submission), allocation, int(gpus), int(cpus))
+    run = RunFolder(Path(folder), Claim(int(submission), batch[0]) if batch else None)
+    return Placement.in_queue(run, int(submission), allocation, int(gpus), int(cpus))
 
 
-async def main(post: Post) -> None:
-    config = post.run.config()  # nobody counts on the event loop yet
-    duties = [Keeper(post, config).serve()]
-    if post.rank == 0:
-        duties.append(coordinate(post, config))
+async def main(placement: Placement) -> None:
+    config = placement.run.config()  # nobody counts on the event loop yet
+    duties = [Keeper(placement, config).serve()]
+    if placement.rank == 0:
+        duties.append(coordinate(placement, config))
     try:
         await asyncio.gather(*duties)
     except Unwritable as error:
-        sys.exit(f"hpcseq: {error.complaint(post.run.dir.parent)}")
+        sys.exit(f"hpcseq: {error.complaint(placement.run.dir.parent)}")
 
 
 # Before Python 3.11.5, vfork stops every thread until an exec that may wait for a file server.
 subprocess._USE_VFORK = False  # type: ignore[misc]
 signal.pthread_sigmask(signal.SIG_SETMASK, KEEPER_SIGNALS)
 try:
-    asyncio.run(main(post_of(sys.argv[1:])))
+    asyncio.run(main(placement_of(sys.argv[1:])))
 except Superseded as error:
     sys.exit(f"hpcseq: {error}")

@@ -5,6 +5,7 @@ import time
 from hpcseq.config.schema import Restart
 
 TICK_S = 0.5
+GATHERING_S = 300  # for all keepers to connect: Python may start slowly from a shared file system
 
 
 class AwakeClock:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from hpcseq.backends import job_script
 from hpcseq.backends.allocation import SlurmAllocation
-from hpcseq.runs.batch import Batch
+from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.folder import Superseded
 from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise.coordinator import finalize
 from hpcseq.supervise.placement import member_of
 
-batch = Batch(Path(sys.argv[1]))
+batch = JobBatch(Path(sys.argv[1]))
 allocation = SlurmAllocation.current(batch.job_log)
 try:
     run, submission = member_of(batch, allocation)

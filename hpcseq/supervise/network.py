@@ -13,7 +13,7 @@ import psutil
 
 from hpcseq.config.schema import Cluster
 from hpcseq.ipc.messages import Start
-from hpcseq.runs.records import Finding
+from hpcseq.runs.records import CheckResult
 
 _CONNECT_S = 10
 
@@ -38,20 +38,20 @@ def chosen_variables(cluster: Cluster, nodes: int) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # or it is a prefix
 
 
-def check(cluster: Cluster, nodes: int, master: str) -> list[Finding]:
+def check(cluster: Cluster, nodes: int, master: str) -> list[CheckResult]:
     """Report what this node cannot do as the user asked."""
     if nodes > 1 and cluster.interface and cluster.interface not in (known := _interfaces()):
         text = f"cluster.interface={cluster.interface} has no address on this node"
         fix = f"choose from {', '.join(sorted(known))}, or unset it"
-        return [Finding("error", f"{text}; {fix}", "cluster.interface")]
+        return [CheckResult("error", f"{text}; {fix}", "cluster.interface")]
     if (wanted := _users_master_address(cluster)) and wanted != master:
         text = f"your MASTER_ADDR={wanted} is replaced by {master}, where rank 0 can be reached"
         fix = "choose another network with cluster.interface" if nodes > 1 else "unset it"
-        return [Finding("warning", f"{text}; {fix}")]
+        return [CheckResult("warning", f"{text}; {fix}")]
     return []
 
 
-def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[Finding]:
+def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[CheckResult]:
     """On a node other than the first, check that a MASTER_ADDR of the user's choice leads there.
 
     Otherwise the ranks would wait for each other in silence for half an hour.
@@ -61,11 +61,11 @@ def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[Findin
         return []
     text = f"this node cannot reach rank 0 at {master}"
     if start.attempt > 1:  # the way may have worked before
-        return [Finding("broken_host", f"{text}; check its network, and cluster.interface")]
+        return [CheckResult("broken_host", f"{text}; check its network, and cluster.interface")]
     if cluster.interface:
         text += f", its address on cluster.interface={cluster.interface}"
-        return [Finding("error", f"{text}; choose another, or unset it", "cluster.interface")]
-    return [Finding("error", f"{text}, which is your MASTER_ADDR; unset it")]
+        return [CheckResult("error", f"{text}; choose another, or unset it", "cluster.interface")]
+    return [CheckResult("error", f"{text}, which is your MASTER_ADDR; unset it")]
 
 
 def _is_another_host(address: str, port: int) -> bool:

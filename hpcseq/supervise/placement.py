@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hpcseq.backends.allocation import Allocation, LocalAllocation, SlurmAllocation
 from hpcseq.backends.slurm import commands
 from hpcseq.runs import unwritable
-from hpcseq.runs.batch import Batch
-from hpcseq.runs.folder import Run, Superseded
+from hpcseq.runs.batch import JobBatch
+from hpcseq.runs.folder import RunFolder, Superseded
 from hpcseq.runs.records import Handover
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -17,8 +17,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 KEEPER_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT)
 
 
-class Post(NamedTuple):
-    run: Run
+class Placement(NamedTuple):
+    run: RunFolder
     submission: int
     allocation: Allocation
     gpus: int  # on this node
@@ -30,7 +30,7 @@ class Post(NamedTuple):
     world_size: int
 
     @classmethod
-    def in_slurm(cls, batch: Batch) -> "Post":
+    def in_slurm(cls, batch: JobBatch) -> "Placement":
         allocation = SlurmAllocation.current(batch.job_log)
         run, submission = member_of(batch, allocation)
         size = run.config().resources
@@ -39,7 +39,9 @@ class Post(NamedTuple):
         return cls(run, submission, allocation, size.gpus_per_node, cpus, *place)
 
     @classmethod
-    def in_queue(cls, run: Run, submission: int, allocation: str, gpus: int, cpus: int) -> "Post":
+    def in_queue(
+        cls, run: RunFolder, submission: int, allocation: str, gpus: int, cpus: int
+    ) -> "Placement":
         run.check_claim()
         names = ("GLOBALID", "LOCALID", "NODEID", "JOB_NUM_NODES", "NTASKS")
         place = _numbers("SUBMITIT_LOCAL_", *names)
@@ -50,7 +52,7 @@ class Post(NamedTuple):
         return self.run.rendezvous_file(self.submission, self.allocation.name)
 
 
-def member_of(batch: Batch, allocation: SlurmAllocation) -> tuple[Run, int]:
+def member_of(batch: JobBatch, allocation: SlurmAllocation) -> tuple[RunFolder, int]:
     """Return the run and the submission that this job is for, or raise Superseded.
 
     The job records itself as the batch's, since its submitter may not have heard of it.

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from hpcseq.config import frozen
 from hpcseq.config.schema import Config
-from hpcseq.ipc.heartbeat import VARIABLE, Pulse, Scratch
+from hpcseq.ipc.heartbeat import VARIABLE, Heartbeat, SharedMemoryFolder
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 
 def config() -> Config:
@@ -17,10 +17,10 @@ def config() -> Config:
     return frozen.load(Path(file)) if file else Config()
 
 
-def run() -> Run | None:
+def run() -> RunFolder | None:
     """None when the program was started by hand and given no folder: it then saves nothing."""
     folder = os.environ.get("HPCSEQ_RUN_DIR")
-    return Run(Path(folder).absolute()) if folder else None
+    return RunFolder(Path(folder).absolute()) if folder else None
 
 
 def published_before(name: str) -> bytes | None:
@@ -35,20 +35,20 @@ def attempt() -> int:
     return int(os.environ.get("HPCSEQ_ATTEMPT") or 0)
 
 
-def staging_dir(run: Run) -> Path:
+def staging_dir(run: RunFolder) -> Path:
     if attempt():
         return run.staging_dir(attempt())
     run.unkept_staging_dir.mkdir(parents=True, exist_ok=True)
     return run.unkept_staging_dir
 
 
-def scratch() -> Scratch | None:
+def scratch() -> SharedMemoryFolder | None:
     """None with no keeper, or where a container hides its files."""
     folder = Path(os.environ.get(VARIABLE) or os.devnull)
-    return Scratch(folder) if folder.is_dir() else None
+    return SharedMemoryFolder(folder) if folder.is_dir() else None
 
 
 @cache
-def pulse() -> Pulse:
+def heartbeat() -> Heartbeat:
     shared = scratch()
-    return Pulse.open(shared.pulse) if shared else Pulse()
+    return Heartbeat.open(shared.heartbeat) if shared else Heartbeat()

@@ -15,14 +15,14 @@ from hpcseq.worker import context, flight_recorder
 class Alarm:
     def __init__(self) -> None:
         self.duties: list[Callable[[], None]] = []
-        self._lock, self._pulse = threading.Lock(), context.pulse()
+        self._lock, self._heartbeat = threading.Lock(), context.heartbeat()
         flight_recorder.listen()
         if exit_watch := sys.modules.get("hpcseq_exit"):  # a keeper's sitecustomize imports it
             exit_watch.record.note_training()
         if scratch := context.scratch():
             bell = os.open(scratch.alarm, os.O_RDWR)
             threading.Thread(target=self._listen, args=[bell], daemon=True).start()
-            self._pulse.duties = Duties.WAITING
+            self._heartbeat.duties = Duties.WAITING
             atexit.register(self._at_exit)
 
     def _listen(self, bell: int) -> None:
@@ -40,13 +40,13 @@ class Alarm:
 
     def _do_duties(self) -> None:
         with self._lock:
-            self._pulse.duties = Duties.AT_WORK
+            self._heartbeat.duties = Duties.AT_WORK
             faulthandler.cancel_dump_traceback_later()  # an exception's; the keeper has a deadline
             try:
                 while self.duties:
                     self.duties.pop(0)()
             finally:
-                self._pulse.duties = Duties.NONE
+                self._heartbeat.duties = Duties.NONE
 
 
 def leave_signals_to_the_main_thread() -> None:

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import loaders, warnings
 from hpcseq.worker.digest import digest
 
@@ -127,7 +127,7 @@ class NextBatch:
     that keeps its own state.
     """
 
-    def __init__(self, run: Run | None) -> None:
+    def __init__(self, run: RunFolder | None) -> None:
         self._file = run.dir / ".next-batches.json" if run else None
         self._digests: dict[int, int] = {}  # by the checkpoint's step
         self._unchecked_step: int | None = None
@@ -137,7 +137,7 @@ class NextBatch:
         if self._file:
             older = sorted(each for each in self._digests.items() if each[0] < step)
             self._digests = dict([*older, (step, digest(batch))][-_NEXT_BATCHES_KEPT:])
-            files.jot(self._file, msgspec.json.encode(self._digests))
+            files.write_best_effort(self._file, msgspec.json.encode(self._digests))
 
     def check(self, step: int, batch: object) -> None:
         if self._file:

@@ -11,7 +11,7 @@ import torch
 
 from hpcseq.ipc import flight_recorder
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
 
 # gloo's comes first, since NCCL's asks a GPU that may not answer.
@@ -29,7 +29,7 @@ def listen() -> None:
             threading.Thread(target=_dump_on_request, args=arguments, daemon=True).start()
 
 
-def _dump_on_request(run: Run, fifo: Path, descriptor: int) -> None:
+def _dump_on_request(run: RunFolder, fifo: Path, descriptor: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the main thread's
     os.read(descriptor, 1)
     attempt, rank = context.attempt(), int(os.environ["RANK"])
@@ -38,5 +38,5 @@ def _dump_on_request(run: Run, fifo: Path, descriptor: int) -> None:
         with suppress(AttributeError, RuntimeError):
             # For stack traces torch imports its compiler, which takes seconds.
             dump = getattr(torch._C._distributed_c10d, name)(includeStackTraces=False)
-            files.jot(flight_recorder.dump_file(run, attempt, backend, rank), dump)
+            files.write_best_effort(flight_recorder.dump_file(run, attempt, backend, rank), dump)
     fifo.unlink(missing_ok=True)

@@ -18,8 +18,8 @@ _PATIENCE = timedelta(hours=2)  # longer than the keepers', who can say which ra
 
 def join() -> torch.device:
     """Join the default process group and return this rank's device."""
-    pulse = context.pulse()
-    pulse.enter(Phase.JOINING)
+    heartbeat = context.heartbeat()
+    heartbeat.enter(Phase.JOINING)
     flight_recorder.listen()  # the first collective may hang before there is a Loop
     loader_workers.shield()  # and a fork server may start before then
     # A keeper says how many GPUs the run was given. With none, stay off other people's.
@@ -38,9 +38,9 @@ def join() -> torch.device:
             store = dist.HashStore()  # type: ignore[attr-defined]
             options |= {"store": store, "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
-    pulse.enter(Phase.PREPARING)
+    heartbeat.enter(Phase.PREPARING)
     if context.scratch() and dist.get_world_size() > 1:
-        waiting.watch(pulse)
+        waiting.watch(heartbeat)
     return device
 
 

@@ -16,14 +16,14 @@ from hpcseq.runs.folder import OWN_NAMES
 from hpcseq.worker import context, exactness, loader_workers, loaders
 from hpcseq.worker import randomness as generators
 from hpcseq.worker.checkpoint import state
-from hpcseq.worker.checkpoint.just_in_time import Rescue, optimizers
+from hpcseq.worker.checkpoint.just_in_time import JustInTimeCheckpoint, optimizers
 from hpcseq.worker.checkpoint.saver import Remainder
 from hpcseq.worker.checkpoint.writer import Writer
 from hpcseq.worker.digest import digest
 from hpcseq.worker.group import Peers
 from hpcseq.worker.position import Item, Position
 from hpcseq.worker.publishing import Publisher
-from hpcseq.worker.step_controller import Pacer, newest_checkpoint
+from hpcseq.worker.step_controller import StepController, newest_checkpoint
 from hpcseq.worker.warnings import warn
 
 
@@ -66,24 +66,28 @@ class Loop:
         loader_workers.shield()
         folder = self._peers.from_first(None if self._peers.rank else newest_checkpoint())
         self._checkpoint: Path | None = folder
-        self._pacer = Pacer(self._peers, int(folder.name) if folder else 0, takes_requests=True)
+        self._controller = StepController(
+            self._peers, int(folder.name) if folder else 0, takes_requests=True
+        )
         self._first_step = self.step + 1
         if folder:
             self._restore(folder)
-        self._rescue: Rescue | None = None
+        self._rescue: JustInTimeCheckpoint | None = None
         if (
             replicated
             and self._peers.size > 1
             and (run := context.run())
             and (scratch := context.scratch())
         ):
-            self._rescue = Rescue(run, scratch, objects, self._pacer, self._own_state)
-            self._pacer.alarm.duties.insert(0, self._rescue.save)
+            self._rescue = JustInTimeCheckpoint(
+                run, scratch, objects, self._controller, self._own_state
+            )
+            self._controller.alarm.duties.insert(0, self._rescue.save)
 
     @property
     def step(self) -> int:
         """The current step, or outside the loop the last one done. It counts from 1."""
-        return self._pacer.step
+        return self._controller.step
 
     def steps(self, total: int) -> Iterator[int]:
         """Count from where the run stands up to `total`. Asked to stop, save and exit."""
@@ -91,12 +95,12 @@ class Loop:
             checks_loaders = self._is_resumed and self._keeps_randomness
             read_before = loaders.batches_read() if checks_loaders else []
             while self.step < total:
-                self._pacer.begin_step(self.step + 1)
+                self._controller.begin_step(self.step + 1)
                 yield self.step
                 if checks_loaders and self.step == self._first_step:
                     exactness.check_own_iterators(read_before)
                 self._end_step()
-                self._pacer.go_on()
+                self._controller.go_on()
 
     def epochs(self, total: int) -> Iterator[int]:
         """Like `range(total)`, from the epoch in which the run stands."""
@@ -113,12 +117,12 @@ class Loop:
             raise RuntimeError("call loop.batches() once in each turn of `loop.epochs(n)`")
         if self._repeated_top:
             self._undo_top(self._repeated_top)
-        elif self._pacer.end_between_steps():
+        elif self._controller.end_between_steps():
             self._save()
         self._loader, is_resumed, self._is_resumed = loader, self._is_resumed, False
         if self._rescue and loaders.is_stateful(loader):
             warn("a survivor cannot save the other ranks' stateful loaders; replicated=True is off")
-            self._pacer.alarm.duties.remove(self._rescue.save)
+            self._controller.alarm.duties.remove(self._rescue.save)
             self._rescue = None
         batches = self._position.batches(loader, self.beat, is_resumed, self._peers.size)
         if is_resumed:
@@ -128,40 +132,40 @@ class Loop:
                 self._inspect(batch)
                 if length := self._position.length:
                     left = (self._epochs - self._position.epoch) * length - self._position.taken
-                    self._pacer.expect(self.step + 1 + left)
-                self._pacer.begin_step(self.step + 1)
+                    self._controller.expect(self.step + 1 + left)
+                self._controller.begin_step(self.step + 1)
                 yield batch
                 self._end_step()
-                if self._pacer.must_stop and loaders.has_stateful_workers(loader):
+                if self._controller.must_stop and loaders.has_stateful_workers(loader):
                     for unused in islice(batches, 1):  # it is ready, and the resume's only check
                         self._next_batch.record(self.step, unused)
-                self._pacer.go_on()
-        self._pacer.pulse.enter(Phase.FIRST_STEP)  # whatever ends an epoch may take long
+                self._controller.go_on()
+        self._controller.heartbeat.enter(Phase.FIRST_STEP)  # whatever ends an epoch may take long
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Record rank 0's values under the current step."""
         if not self._repeated_top:
-            self._pacer.log(metrics)
+            self._controller.log(metrics)
 
     def score(self, value: SupportsFloat) -> None:
         """Rate the current step. The checkpoint with rank 0's lowest score is kept."""
-        if (score := float(value)) < self._pacer.best[0] and not self._repeated_top:
-            self._pacer.best = (score, self.step)
+        if (score := float(value)) < self._controller.best[0] and not self._repeated_top:
+            self._controller.best = (score, self.step)
             if self._peers.rank == 0:
-                self._pacer.request_save()
+                self._controller.request_save()
 
     def save(self) -> None:
         """Ask for a checkpoint at the end of the current step, or else before the next."""
         if not self._repeated_top:
-            self._pacer.request_save()
+            self._controller.request_save()
 
     def beat(self) -> None:
         """Give a sign of life during long work, such as validation."""
-        self._pacer.pulse.beats += 1
+        self._controller.heartbeat.beats += 1
 
     def note(self, text: str) -> None:
         """Say what this rank is working on, for `hpcseq why` to show if it dies."""
-        self._pacer.pulse.set_note(text)
+        self._controller.heartbeat.set_note(text)
 
     @contextmanager
     def publish(self, name: str) -> Iterator[Path]:
@@ -193,15 +197,15 @@ class Loop:
         if self._random_state:
             generators.restore(self._random_state)
             self._random_state = None
-        self._pacer.start(total)
+        self._controller.start(total)
         self._is_running = True
         try:
             with self._accumulation.watch():
                 yield
-            self._pacer.save(self._write, is_last=True)
+            self._controller.save(self._write, is_last=True)
         finally:
             self._is_running = False
-            self._pacer.finish()
+            self._controller.finish()
 
     def _begin_epoch(self) -> None:
         position = self._position
@@ -239,7 +243,7 @@ class Loop:
         self._accumulation.end_epoch()
         self._position.next_epoch(self._loader)
         self._loader = None
-        if self._pacer.end_between_steps():
+        if self._controller.end_between_steps():
             self._save()
 
     def _inspect(self, batch: object) -> None:
@@ -251,7 +255,7 @@ class Loop:
         self._is_just_saved = False
         if (position := self._position).taken == 1:
             self._next_batch.check_first(self.step, position.epoch, batch, position.first_batches)
-        duties = self._pacer.alarm.duties
+        duties = self._controller.alarm.duties
         if (
             self._rescue
             and self._rescue.save in duties
@@ -261,7 +265,7 @@ class Loop:
             duties.remove(self._rescue.save)
 
     def _save(self) -> None:
-        self._pacer.save(self._write)
+        self._controller.save(self._write)
         self._is_just_saved = True
 
     def _end_step(self) -> None:
@@ -270,7 +274,7 @@ class Loop:
             self._rescue.mark()
         if self.step == self._first_step and context.run():
             self._writer.prepare()
-        if self._pacer.end_step():
+        if self._controller.end_step():
             self._save()
 
     def _own_state(self) -> dict[str, Any]:
@@ -284,15 +288,15 @@ class Loop:
             position["loader_state"] = deepcopy(self._loader.state_dict())
         mine = self._own_state() | {"position": position}
         mine["is_accumulating"] = self._accumulation.is_under_way
-        own = {"ranks": self._peers.to_first(mine), "best": self._pacer.best, "metrics": {}}
+        own = {"ranks": self._peers.to_first(mine), "best": self._controller.best, "metrics": {}}
         return self._writer.begin(folder, own)
 
     def _restore(self, folder: Path) -> None:
         files.refresh(folder)  # rank 0 chose it, maybe on another host
         state.load(self._objects, folder, self._peers)
         own = state.read(folder / LOOP_FILE)
-        self._pacer.best = own["best"]
-        self._pacer.mend_metrics(own["metrics"])
+        self._controller.best = own["best"]
+        self._controller.mend_metrics(own["metrics"])
         ranks, rank, size = own["ranks"], self._peers.rank, self._peers.size
         if rank < len(ranks):
             self._random_state = ranks[rank]["random"]

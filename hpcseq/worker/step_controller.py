@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from hpcseq.ipc.heartbeat import Phase
 from hpcseq.runs import unwritable
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.metrics import MetricsWriter
 from hpcseq.runs.records import Pace
 from hpcseq.worker import context, nccl
 from hpcseq.worker.checkpoint.saver import Saver, Write, survives
 from hpcseq.worker.emergency_save import Alarm
 from hpcseq.worker.group import Peers
-from hpcseq.worker.step_sync import Ballot
+from hpcseq.worker.step_sync import StepSync
 
 NO_BEST = (math.inf, 0)  # the lowest score, and its step
 _LAST_SAVE_PAUSES_S = (1, 2, 4)  # between tries, for a file server that is away for a moment
@@ -39,17 +39,17 @@ def newest_checkpoint() -> Path | None:
     return None if step is None else run.checkpoints.path(step)
 
 
-class Pacer:
+class StepController:
     """Every rank makes the same calls."""
 
     _is_taken = False
 
     def __init__(self, peers: Peers, step: int, takes_requests: bool = False) -> None:
         """With `takes_requests`, rank 0 may `request_save` in any step, at a small cost to each."""
-        self.peers, self.pulse, self.alarm = peers, context.pulse(), Alarm()
-        self.step = self.pulse.step = self._saved_step = step
+        self.peers, self.heartbeat, self.alarm = peers, context.heartbeat(), Alarm()
+        self.step = self.heartbeat.step = self._saved_step = step
         self.best = NO_BEST
-        self._ballot, self._run = Ballot(peers), context.run()
+        self._sync, self._run = StepSync(peers), context.run()
         self._takes_requests = takes_requests and self._run is not None
         self._wants_save = self._has_changed = False
         self._saver = Saver(self._run, peers) if self._run else None
@@ -75,7 +75,7 @@ class Pacer:
         self._record(self._pace)
         # Slurm's SIGTERM reaches this process directly.
         self._other_handler = signal.signal(signal.SIGTERM, self._note_stop)
-        self.pulse.enter(Phase.FIRST_STEP)
+        self.heartbeat.enter(Phase.FIRST_STEP)
 
     def expect(self, total: int) -> None:
         """Give the number of steps in the whole run, if it was not known at the start."""
@@ -88,22 +88,22 @@ class Pacer:
         return replace(self._pace, step=self.step, seconds=seconds)
 
     def finish(self) -> None:
-        self.pulse.enter(Phase.FINISHING)
+        self.heartbeat.enter(Phase.FINISHING)
         signal.signal(signal.SIGTERM, self._other_handler or signal.SIG_DFL)
         self._write_metrics()
 
     def begin_step(self, step: int) -> None:
-        self.step = self.pulse.step = step
+        self.step = self.heartbeat.step = step
         self._is_in_step = True
 
     def end_step(self) -> bool:
         """Agree on what follows. True asks for a `save`; either way, `go_on` comes next."""
         self._write_metrics()
         is_planned = self._saver is not None and self._saver.is_planned(self.step)
-        if not (self._ballot.end_step() or is_planned or self._is_vote_requested()):
+        if not (self._sync.end_step() or is_planned or self._is_vote_requested()):
             return False
         is_due = self._saver is not None and (self._saver.is_due(self.step) or self._wants_save)
-        self.must_stop, is_due = self._ballot.vote(self.pulse.stop, is_due)
+        self.must_stop, is_due = self._sync.vote(self.heartbeat.stop, is_due)
         return self.must_stop or is_due
 
     def end_between_steps(self) -> bool:
@@ -122,7 +122,7 @@ class Pacer:
     def go_on(self) -> None:
         if self.must_stop:
             sys.exit(128 + signal.SIGTERM)
-        self.pulse.enter(Phase.STEPPING)
+        self.heartbeat.enter(Phase.STEPPING)
 
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         if self._run:
@@ -145,7 +145,7 @@ class Pacer:
         if not (self._run and (saver := self._saver)):
             return
         nccl.check_not_aborted()
-        self.pulse.enter(Phase.SAVING)
+        self.heartbeat.enter(Phase.SAVING)
         self._pace = pace = self.pace_so_far()
         at_once = is_last or self.must_stop
 
@@ -184,13 +184,13 @@ class Pacer:
         if self._run and self.peers.rank == 0 and (attempt := context.attempt()):
             self._run.save_pace(attempt, pace)
 
-    def _check_start(self, run: Run) -> None:
-        if Pacer._is_taken:
+    def _check_start(self, run: RunFolder) -> None:
+        if StepController._is_taken:
             raise RuntimeError(
                 "a run has one training loop, and a second would resume from the first's "
                 "checkpoint; make each fold or stage a run of its own"
             )
-        Pacer._is_taken = True
+        StepController._is_taken = True
         expected = self.peers.from_first(run.checkpoints.last_step() or self.step)
         if self.peers.any(self.step != expected):
             raise RuntimeError(
@@ -199,7 +199,7 @@ class Pacer:
             )
 
     def _note_stop(self, *_: object) -> None:
-        self.pulse.stop = True
+        self.heartbeat.stop = True
 
     def _write_metrics(self) -> None:
         self._is_in_step = False
@@ -209,7 +209,7 @@ class Pacer:
             survives(self._run, lambda: writer.write(self.step, logged), what)
 
 
-def _keeper_knows_of_failed_save(run: Run) -> bool:
+def _keeper_knows_of_failed_save(run: RunFolder) -> bool:
     """False with no keeper, or if the disk had no room even for the warning."""
     return bool(attempt := context.attempt()) and run.warnings.has(attempt, "cannot_save")
 

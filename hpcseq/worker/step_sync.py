@@ -8,7 +8,7 @@ _EVERY_S, _MOST_STEPS = 1, 16
 _UNSETTLED_STEPS = 32  # at an attempt's start, when steps say little of how long later ones take
 
 
-class Ballot:
+class StepSync:
     """A vote takes a few milliseconds, so short steps share one. Each vote also sets the next."""
 
     def __init__(self, peers: Peers) -> None:

@@ -10,24 +10,24 @@ import threading
 import time
 from types import FrameType
 
-from hpcseq.ipc.heartbeat import Phase, Pulse
+from hpcseq.ipc.heartbeat import Heartbeat, Phase
 from hpcseq.worker.emergency_save import leave_signals_to_the_main_thread
 
 _COLLECTIVES = re.compile(r"torch/(distributed/(distributed_c10d|utils)\.py|nn/parallel/)")
 
 
-def watch(pulse: Pulse) -> None:
-    threading.Thread(target=_count_seconds, args=[pulse], daemon=True).start()
+def watch(heartbeat: Heartbeat) -> None:
+    threading.Thread(target=_count_seconds, args=[heartbeat], daemon=True).start()
 
 
-def _count_seconds(pulse: Pulse) -> None:
+def _count_seconds(heartbeat: Heartbeat) -> None:
     leave_signals_to_the_main_thread()
     main = threading.main_thread().ident or 0
-    while pulse.phase == Phase.PREPARING:
+    while heartbeat.phase == Phase.PREPARING:
         is_waiting = _is_in_the_same_collective(sys._current_frames().get(main))
-        pulse.waiting_s = pulse.waiting_s + 1 if is_waiting else 0
+        heartbeat.waiting_s = heartbeat.waiting_s + 1 if is_waiting else 0
         time.sleep(1)
-    pulse.waiting_s = 0
+    heartbeat.waiting_s = 0
 
 
 def _is_in_the_same_collective(innermost: FrameType | None) -> bool:

@@ -23,7 +23,7 @@ from hpcseq.launch import control, submit
 from hpcseq.launch.snapshot import Snapshots
 from hpcseq.monitor.status import Status
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hydra_plugins.hpcseq_launcher import _job, _keys
 from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
 
@@ -62,7 +62,7 @@ def launch(
 
 
 def _run(requests: Sequence[Request], snapshots: Snapshots) -> list[Status]:
-    runs = [Run.of(request) for request in requests]
+    runs = [RunFolder.of(request) for request in requests]
     progress = Progress(runs, sys.stderr, with_output=False)
     with cancelling_on_interrupt(runs), progress:
         submit.submit(requests, snapshots=snapshots)

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from tests.harness import program
 
 
 def with_checkpoints(run):
-    checkpoints, staging = Run(Path(run["dir"])).checkpoints, Path(run["dir"], "draft")
+    checkpoints, staging = RunFolder(Path(run["dir"])).checkpoints, Path(run["dir"], "draft")
     for step in (1, 2, 3, 4):
         checkpoints.draft(step, staging).mkdir(parents=True)
         (checkpoints.draft(step, staging) / "objects.pt").write_bytes(bytes(4096))
@@ -81,7 +81,7 @@ def test_a_snapshot_stays_if_a_program_replaced_a_file_in_it(user, name, has_man
 
 
 def test_a_programs_own_checkpoints_from_before_a_restart_stay_and_are_named(user):
-    kept = Run(Path(user.run("--", "true")["dir"])).kept_dir(1)
+    kept = RunFolder(Path(user.run("--", "true")["dir"])).kept_dir(1)
     copy = user.write(kept / "cwd/ckpt.pt", "the only one left")
     assert f"{kept} stays" in user("clean", "--all", "--yes").stderr
     assert copy.exists()

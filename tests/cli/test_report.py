@@ -11,7 +11,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 from hpcseq.monitor import curves
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Pace
 from tests.harness import User, python
 
@@ -70,7 +70,7 @@ def page(sweeper):
 @pytest.fixture
 def copies(user, sweeper):
     shutil.copytree(sweeper.root, user.root, symlinks=True)
-    return [Run(Path(run["dir"])) for run in user.json("status")]
+    return [RunFolder(Path(run["dir"])) for run in user.json("status")]
 
 
 def test_the_page_has_each_runs_keys_curves_and_faults(page):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from tests.harness import User
 
 DIES_ONCE = ["--", "sh", "-c", '[ "$HPCSEQ_ATTEMPT" = 2 ] || kill -9 $$']
@@ -12,7 +12,7 @@ DIES_ONCE = ["--", "sh", "-c", '[ "$HPCSEQ_ATTEMPT" = 2 ] || kill -9 $$']
 def user(tmp_path_factory):
     user = User(tmp_path_factory.mktemp("warned"))
     for found in user.json("run", "-m", "name=a,b", *DIES_ONCE):
-        warnings = Run(Path(found["dir"])).warnings
+        warnings = RunFolder(Path(found["dir"])).warnings
         warnings.add(1, "cannot_save", "the disk was full")
         warnings.add(1, "not_exact", "an older reason")
         warnings.add(2, "not_exact", "a loader \x1b[2J has no state")

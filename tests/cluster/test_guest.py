@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from tests.cluster.hosts import PREEMPT, TWO_NODES, fetch, hosts_of, own_program, until
 from tests.harness import REPOSITORY, SHORT, python, result
 
@@ -34,11 +34,12 @@ def in_apptainer(on_nfs):
 @pytest.mark.parametrize("storage", ["nfs3", "nfs4.2"])
 def test_an_old_attempt_cannot_commit_once_a_new_one_has_begun_elsewhere(on_nfs, storage):
     user = on_nfs(storage=storage)
-    run = Run(user.home / "run")
+    run = RunFolder(user.home / "run")
     old = user.spawn(run.dir, program=own_program("lingering")[1:], host="n1")
     assert old.stdout.readline() == "writing\n"
     begin = (
-        f"from hpcseq.runs.folder import Path, Run; Run(Path('{run.dir}')).begin_attempt(2, 1, '')"
+        "from hpcseq.runs.folder import Path, RunFolder; "
+        f"RunFolder(Path('{run.dir}')).begin_attempt(2, 1, '')"
     )
     user.shell(sys.executable, "-c", begin, host="n2")
     assert old.communicate("commit\n") == ("refused\n", "")

@@ -4,12 +4,12 @@ import itertools
 import signal
 
 import pytest
-from hpcseq.ipc.rank_end import GroupProgress
 
 from hpcseq.diagnosis import log_parser
 from hpcseq.diagnosis.blame import blame
 from hpcseq.diagnosis.memory import OomWatch
 from hpcseq.ipc.messages import Ended
+from hpcseq.ipc.rank_end import GroupProgress
 
 RESET = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Read error: Connection reset by peer"
 WATCHDOG = (

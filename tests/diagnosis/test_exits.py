@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
-from hpcseq.ipc.rank_end import LastWords
 from msgspec.structs import replace
 
 from hpcseq.diagnosis import exits, log_parser
 from hpcseq.diagnosis.blame import blame
 from hpcseq.ipc.messages import Ended
+from hpcseq.ipc.rank_end import ParsedLog
 from tests.harness import REPOSITORY, python
 
 STARTUP = REPOSITORY / "hpcseq/supervise/startup"
@@ -218,14 +218,14 @@ def test_the_script_of_a_command_is_found(tmp_path, command, text):
 def test_a_later_loop_makes_up_for_one_that_was_killed():
     killed = exits.Python(2, ["train.py"], 0, ["python3"], nested=True, trains=True)
     again = replace(killed, words=["train.py", "--resume"], began=1, ended=2, status=0)
-    assert exits.interpret(0, [killed], LastWords(), 2).code == -signal.SIGKILL
-    assert exits.interpret(0, [killed, again], LastWords(), 2).code == 0
+    assert exits.interpret(0, [killed], ParsedLog(), 2).code == -signal.SIGKILL
+    assert exits.interpret(0, [killed, again], ParsedLog(), 2).code == 0
 
 
 def test_a_loop_that_ran_beside_a_failed_one_does_not_make_up_for_it():
     failed = exits.Python(2, ["train.py"], 0, ["bash"], trains=True, ended=2, status=3)
     peer = replace(failed, began=1, status=0)
-    assert exits.interpret(0, [failed, peer], LastWords(), 2).code == 3
+    assert exits.interpret(0, [failed, peer], ParsedLog(), 2).code == 3
 
 
 def test_only_an_uncaught_exception_sets_a_deadline_for_the_exit(user):
@@ -265,7 +265,7 @@ for step in loop.steps(9):
         os.kill(os.getpid(), signal.SIGKILL)
     if now == ("2", 5):
         psutil.Process(os.getsid(0)).parent().terminate()
-        while not hpcseq.worker.context.pulse().stop:
+        while not hpcseq.worker.context.heartbeat().stop:
             time.sleep(0.01)
 """
     user.write("train.py", source)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 import pytest
-from hpcseq.ipc.rank_end import GroupProgress
 
 from hpcseq.diagnosis.flight_recorder import progress
 from hpcseq.ipc.flight_recorder import dump_file
-from hpcseq.runs.folder import Run
+from hpcseq.ipc.rank_end import GroupProgress
+from hpcseq.runs.folder import RunFolder
 from hpcseq.supervise.keeper import nccl
 
 
@@ -29,10 +29,10 @@ def entry(number, state, retired=False, group="0", name="nccl:all_reduce", is_p2
 @pytest.fixture
 def read(tmp_path):
     def write_and_read(content):
-        file = dump_file(Run(tmp_path), 1, "nccl", 3)
+        file = dump_file(RunFolder(tmp_path), 1, "nccl", 3)
         file.parent.mkdir(parents=True)
         file.write_bytes(content)
-        return progress(Run(tmp_path), 1, 3)
+        return progress(RunFolder(tmp_path), 1, 3)
 
     return write_and_read
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from hpcseq.drill import tensor_files
 from hpcseq.drill.comparison import compare
 from hpcseq.runs.checkpoints import LOOP_FILE, OBJECTS_FILE, SHARDS_DIR, RankIndex
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker.checkpoint import per_rank, state
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -73,7 +73,7 @@ OTHERS = {
 
 @pytest.fixture
 def runs(tmp_path):
-    runs = [Run(tmp_path / name) for name in ("first", "second")]
+    runs = [RunFolder(tmp_path / name) for name in ("first", "second")]
     for run in runs:
         run.checkpoints.path(5).mkdir(parents=True)
     return runs

@@ -4,13 +4,13 @@ import pytest
 
 from hpcseq.monitor import usage
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Attempt, Pace
 
 
 @pytest.fixture
 def run(tmp_path):
-    return Run(tmp_path)
+    return RunFolder(tmp_path)
 
 
 def add(run, allocation, started, ended, steps=None, seconds=0, gpus=0, submission=1, from_step=0):
@@ -67,7 +67,7 @@ def test_an_attempt_left_open_ends_at_its_last_trace(run, state):
 
 
 def test_unknown_goodput_stays_out_of_the_total(tmp_path):
-    silent, told, unstarted = (Run(tmp_path / name) for name in "abc")
+    silent, told, unstarted = (RunFolder(tmp_path / name) for name in "abc")
     add(silent, "a", 100, 1000)
     add(told, "a", 100, 200, (0, 10), 50)
     usages = [usage.of(run, "failed") for run in (silent, told, unstarted)]

@@ -32,9 +32,9 @@ def pause(until=lambda: False):
 
 
 def await_stop():
-    from hpcseq.worker.context import pulse
+    from hpcseq.worker.context import heartbeat
 
-    pause(until=lambda: pulse().stop)
+    pause(until=lambda: heartbeat().stop)
 
 
 def null():

@@ -4,13 +4,13 @@ import io
 import pytest
 
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run, Superseded
+from hpcseq.runs.folder import RunFolder, Superseded
 from hpcseq.runs.records import Decision
 
 
 @pytest.fixture
 def run(tmp_path):
-    return Run(tmp_path)
+    return RunFolder(tmp_path)
 
 
 @pytest.mark.parametrize("has_saved", [False, True])

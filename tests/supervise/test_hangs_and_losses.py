@@ -39,12 +39,12 @@ def test_a_rank_that_never_reaches_the_rendezvous_is_named(user):
 def test_waiting_in_the_first_collective_is_no_progress(user):
     source = """
 import os, threading, time, psutil, torch, hpcseq, faults
-from hpcseq.worker.context import pulse
+from hpcseq.worker.context import heartbeat
 hpcseq.join()
 if os.environ["RANK"] == "0":
     born = psutil.Process().create_time()
     def tell():
-        while pulse().waiting_s < 0.6 * (time.time() - born) + 2: time.sleep(0.1)
+        while heartbeat().waiting_s < 0.6 * (time.time() - born) + 2: time.sleep(0.1)
         faults.mark("paused").touch()
     threading.Thread(target=tell, daemon=True).start()
     torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))

@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import hpcseq.worker
 from hpcseq.runs.checkpoints import OBJECTS_FILE
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import position
 from tests.harness import curve
 
@@ -224,7 +224,7 @@ def train(parts, fault, folder, config):
 def result(parts, faults, every, between=lambda run: None):
     """Run an attempt for each fault and a last one. Return the outcome, and the warnings."""
     with TemporaryDirectory(dir=IN_MEMORY) as folder:
-        run, config = Run(Path(folder)), Path(folder, "config.yaml")
+        run, config = RunFolder(Path(folder)), Path(folder, "config.yaml")
         config.write_text(f"checkpoint: {{every: {every}}}")
         for fault in [*faults, None]:
             attempt = PROCESSES.Process(target=train, args=(parts, fault, run.dir, config))

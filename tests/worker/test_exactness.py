@@ -11,7 +11,7 @@ import torch
 
 import hpcseq
 from hpcseq.runs.checkpoints import LOOP_FILE
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import exactness
 from tests.harness import python
 from tests.worker import loop_parts
@@ -146,7 +146,7 @@ def test_a_resumed_epoch_that_is_left_at_its_top_is_not_exact(tmp_path, how):
         attempt = PROCESSES.Process(target=leave_a_resumed_epoch, args=(tmp_path, how))
         attempt.start()
         attempt.join()
-    [warning] = Run(tmp_path).warnings.read()
+    [warning] = RunFolder(tmp_path).warnings.read()
     assert "did not reach loop.batches()" in warning.text
 
 

@@ -11,7 +11,7 @@ import pytest
 import hpcseq
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import Checkpoints
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import step_controller
 from hpcseq.worker.checkpoint.writer import Writer
 from tests.harness import REPOSITORY, python, until
@@ -20,9 +20,9 @@ from tests.worker.loop_parts import EPOCHS, NEVER, PROCESSES, STEPS, Fault, Part
 # While the file `full` exists, no checkpoint fits, though a small file does.
 FILLING = """
 import os, resource, torch, faults, hpcseq
-from hpcseq.worker import pacer
+from hpcseq.worker import step_controller
 
-pacer._LAST_SAVE_PAUSES_S = (0,)
+step_controller._LAST_SAVE_PAUSES_S = (0,)
 
 def follow_the_disk():
     limit = 10_000 if os.path.exists("full") else resource.RLIM_INFINITY
@@ -98,7 +98,7 @@ def test_the_last_save_is_tried_again(tmp_path):
     attempt = PROCESSES.Process(target=finish_during_an_outage, args=[tmp_path])
     attempt.start()
     attempt.join()
-    run = Run(tmp_path)
+    run = RunFolder(tmp_path)
     assert (attempt.exitcode, run.checkpoints.steps(), run.warnings.read()) == (0, [1], [])
 
 
@@ -113,14 +113,14 @@ def test_the_last_checkpoint_holds_the_last_epochs_end():
 FULL_AFTER_STEP_15 = """
 import errno, runpy, sys
 from hpcseq.runs import files
-from hpcseq.worker import pacer
+from hpcseq.worker import step_controller
 
 def sync(path, sync=files.sync):
     if path.parent.name.isdecimal() and path.name == "format.txt" and int(path.parent.name) > 15:
         raise OSError(errno.ENOSPC, "No space left on device")
     sync(path)
 
-files.sync, pacer._LAST_SAVE_PAUSES_S = sync, (0,)
+files.sync, step_controller._LAST_SAVE_PAUSES_S = sync, (0,)
 runpy.run_path(sys.argv[1])
 """
 

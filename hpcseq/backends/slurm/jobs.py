@@ -19,7 +19,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 from hpcseq.backends import job_script
 from hpcseq.backends.slurm import commands, sbatch
 from hpcseq.config.schema import Config
-from hpcseq.runs.batch import Batch
+from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.records import NOBODY, Handover
 
 # After one keeper has exited, srun gives the rest this long, so a stuck one can't hold the job.
@@ -36,14 +36,14 @@ _FIXED_OPTIONS = ("array", "error", "no-requeue", "open-mode", "output", "requeu
 _VARIABLE_NAMES = {"time": "timelimit", "mem": "mem-per-node", "array": "array-inx"}
 
 
-def script(config: Config, batch: Batch, size: int) -> str:
+def script(config: Config, batch: JobBatch, size: int) -> str:
     """Return the script that `submit` would send, less the share of CPUs it asks Slurm for."""
     options = sbatch.options(config)
     parameters = _parameters(config, options, batch, size)
     return _make_sbatch_string(_step(options, batch), batch.dir, **parameters)
 
 
-def submit(config: Config, options: sbatch.Options, batch: Batch, size: int) -> Handover:
+def submit(config: Config, options: sbatch.Options, batch: JobBatch, size: int) -> Handover:
     """Submit the batch's runs, which ask Slurm for the same, and hand it over to their job."""
     executor = submitit.SlurmExecutor(batch.dir)
     step = _step(options, batch)
@@ -65,7 +65,7 @@ def submit(config: Config, options: sbatch.Options, batch: Batch, size: int) -> 
     return NOBODY
 
 
-def _step(options: sbatch.Options, batch: Batch) -> str:
+def _step(options: sbatch.Options, batch: JobBatch) -> str:
     """Return the end of the srun line. Unlike `srun_args`, it is expanded by the shell."""
     # In 22.05 and 23.02 srun does not inherit this from sbatch. Where the config leaves it open,
     # the ranks divide what the job got, which is at least one CPU each unless it overcommits.
@@ -75,7 +75,9 @@ def _step(options: sbatch.Options, batch: Batch) -> str:
     return f"--cpus-per-task={cpus} {keeper}"
 
 
-def _parameters(config: Config, asked: sbatch.Options, batch: Batch, size: int) -> dict[str, Any]:
+def _parameters(
+    config: Config, asked: sbatch.Options, batch: JobBatch, size: int
+) -> dict[str, Any]:
     options = dict(asked)
     epilogue = [sys.executable, "-m", "hpcseq.supervise.epilogue", str(batch.dir)]
     return {

@@ -13,7 +13,7 @@ from hpcseq.backends.slurm import commands, sbatch
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.config.schema import Config
 from hpcseq.runs import unwritable
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import NOBODY, Submission
 from hpcseq.runs.root import Root
 
@@ -22,7 +22,7 @@ _ONE_AT_A_TIME = threading.Lock()  # or two threads could each submit a successo
 
 
 def go_on(
-    run: Run, submission: int, allocation: Allocation, suspects: Sequence[str] = ()
+    run: RunFolder, submission: int, allocation: Allocation, suspects: Sequence[str] = ()
 ) -> list[str]:
     """Return those of the suspect hosts that the run will keep off.
 
@@ -50,7 +50,7 @@ def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, 
     for host in suspects:
         without = {"exclude": ",".join(filter(None, [options.get("exclude"), host]))}
         try:
-            sbatch.rehearse(options | without)
+            sbatch.test_only(options | without)
         except SlurmError as error:
             if error.is_transient:
                 raise
@@ -61,7 +61,7 @@ def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, 
 
 
 def _next_job(
-    run: Run, number: int, allocation: SlurmAllocation, options: sbatch.Options
+    run: RunFolder, number: int, allocation: SlurmAllocation, options: sbatch.Options
 ) -> str | None:
     submission, old_id = run.submission(), allocation.job_id
     if not submission or submission.number != number or old_id in submission.earlier_jobs[:-1]:
@@ -86,19 +86,19 @@ def _next_job(
 
 
 def _submit_successor(
-    run: Run, submission: Submission, options: sbatch.Options, old_id: str
+    run: RunFolder, submission: Submission, options: sbatch.Options, old_id: str
 ) -> str | None:
     """The same submission moves to a new batch, so its restart budget and its children stay."""
     from hpcseq.backends.slurm import jobs  # not at the top: keepers stay small without submitit
 
     batch = Root.holding(run).new_batch()
-    jobs = list(dict.fromkeys([*submission.earlier_jobs, old_id]))
+    earlier = list(dict.fromkeys([*submission.earlier_jobs, old_id]))
     options = options | {"dependency": f"afterany:{old_id}"}
     with suppress(OSError):
         os.chdir(run.identity.cwd)  # where the job starts, and runs `cluster.setup`
     with batch.submitting(), commands.uninterrupted(signal.SIGTERM):
         batch.save([(run, submission.number)])
-        run.save_submission(replace(submission, batch=batch.name, index=0, earlier_jobs=jobs))
+        run.save_submission(replace(submission, batch=batch.name, index=0, earlier_jobs=earlier))
         try:
             return jobs.submit(run.config(), options, batch, size=1).job
         except (OSError, SlurmError) as error:

@@ -60,7 +60,7 @@ def with_cpu_share(asked: Options, resources: Resources) -> Options:
 
 def _is_accepted(asked: Options) -> bool:
     try:
-        rehearse(asked)
+        test_only(asked)
     except SlurmError as error:
         if error.is_transient:
             raise
@@ -68,7 +68,7 @@ def _is_accepted(asked: Options) -> bool:
     return True
 
 
-def rehearse(asked: Options) -> None:
+def test_only(asked: Options) -> None:
     """Have Slurm judge a request against the nodes that are up, without submitting it."""
     flags = [f"--{key}" if value is True else f"--{key}={value}" for key, value in asked.items()]
     call("sbatch", "--test-only", *flags, "--wrap=true")
@@ -81,7 +81,7 @@ def check(asked: Options) -> None:
             f"{missing[0]} is not on the PATH; submit from a login node, or use cluster=local"
         )
     try:
-        rehearse(asked)
+        test_only(asked)
     except SlurmError as error:
         if not error.is_transient:
             _check_gpu_type(asked)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from hpcseq.console import escaped, pass_over
+from hpcseq.console import escaped, warn_skipped
 from hpcseq.errors import UsageError
 from hpcseq.monitor import curves, overview, usage
 from hpcseq.monitor.overview import Overview
@@ -30,7 +30,7 @@ def of(overviews: Sequence[Overview]) -> dict[str, Any]:
             used = usage.of(each.run, each.status.state, now)
             runs.append(_run(each, used, metrics, points))
         except (UsageError, OSError) as error:
-            pass_over(each.run.id, error)
+            warn_skipped(each.run.id, error)
         else:
             shown.append(each)
             usages.append(used)

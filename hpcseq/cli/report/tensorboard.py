@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from hpcseq.errors import UsageError
 from hpcseq.monitor import curves
 from hpcseq.runs import files, metrics
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 _SUFFIX = ".hpcseq"  # tells our files from any that the user's program wrote
 
@@ -18,7 +18,7 @@ def check_installed() -> None:
         raise UsageError("--tensorboard needs tensorboardX; run `pip install tensorboardX`")
 
 
-def export(runs: Sequence[Run], folder: Path) -> int:
+def export(runs: Sequence[RunFolder], folder: Path) -> int:
     """Write a folder for each run that has metrics, and count those."""
     runs = [run for run in runs if files.exists(run.metrics_file)]
     try:
@@ -31,7 +31,7 @@ def export(runs: Sequence[Run], folder: Path) -> int:
     return len(runs)
 
 
-def _replace_events(run: Run, folder: Path) -> None:
+def _replace_events(run: RunFolder, folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     earlier = set(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
     with TemporaryDirectory(prefix=".", dir=folder) as aside:
@@ -42,7 +42,7 @@ def _replace_events(run: Run, folder: Path) -> None:
         path.unlink()
 
 
-def _write_events(run: Run, folder: Path) -> None:
+def _write_events(run: RunFolder, folder: Path) -> None:
     # SummaryWriter would start a thread and a queue for each run, and hide a full disk there.
     from tensorboardX.event_file_writer import EventsWriter
     from tensorboardX.proto.event_pb2 import Event

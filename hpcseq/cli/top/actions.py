@@ -6,14 +6,14 @@ import sys
 
 from hpcseq.errors import UsageError
 from hpcseq.launch import control
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 
-def cancel(run: Run) -> str:
+def cancel(run: RunFolder) -> str:
     return f"asked {run.id} to save and stop" if control.cancel([run]) else f"{run.id} has ended"
 
 
-def resume(run: Run) -> str:
+def resume(run: RunFolder) -> str:
     """By the command itself, since submitting changes the environment and standard error."""
     done = subprocess.run(
         [sys.executable, "-m", "hpcseq", "resume", "--detach", run.id],

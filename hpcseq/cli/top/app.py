@@ -26,7 +26,7 @@ from hpcseq.cli.top.run_list import RunList
 from hpcseq.console import escaped
 from hpcseq.errors import UsageError
 from hpcseq.monitor.status import Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 _EVERY_S = 1
 _REST_PER_WORK = 5  # a login node is shared
@@ -114,10 +114,10 @@ class Top(App[None]):
         while not self._is_over.is_set():
             is_due.clear()
             began = time.thread_time()
-            self._post(read)
+            self._placement(read)
             is_due.wait(max(_EVERY_S, _REST_PER_WORK * (time.thread_time() - began)))
 
-    def _post(self, work: Callable[[], View | Details | str | None]) -> None:
+    def _placement(self, work: Callable[[], View | Details | str | None]) -> None:
         try:
             if found := work():
                 self.post_message(Arrived(found))
@@ -287,9 +287,9 @@ class Top(App[None]):
         else:
             self._tell(f"{status.run.id} is {status.state}; only a failed or cancelled run resumes")
 
-    def _offer(self, verb: str, action: Callable[[Run], str], run: Run) -> None:
+    def _offer(self, verb: str, action: Callable[[RunFolder], str], run: RunFolder) -> None:
         def work() -> None:
-            self._post(partial(action, run))
+            self._placement(partial(action, run))
             self._board_is_due.set()
 
         def answered(is_agreed: bool | None) -> None:

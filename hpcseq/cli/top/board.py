@@ -12,7 +12,7 @@ from hpcseq.errors import UsageError
 from hpcseq.monitor import filters, lookup, overview
 from hpcseq.monitor.overview import Overview
 from hpcseq.monitor.status import Observer, Status
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 
 _ENDED_CHECKED_AT_ONCE = 100
@@ -34,18 +34,20 @@ class View:
 class Board:
     def __init__(self, root: Root, names: Sequence[str]) -> None:
         self._root, self._names = root, names
-        self._observer = Observer(passes_over_damage=True)
-        self._folders: list[Run] | None = None
-        self._runs: dict[Run, Run] = {}  # each to its first object, which has read its identity
-        self._lines: dict[Run, Line] = {}
-        self._turns: deque[Run] = deque()
+        self._observer = Observer(skips_damaged=True)
+        self._folders: list[RunFolder] | None = None
+        self._runs: dict[
+            RunFolder, RunFolder
+        ] = {}  # each to its first object, which has read its identity
+        self._lines: dict[RunFolder, Line] = {}
+        self._turns: deque[RunFolder] = deque()
         self._view: View | None = None
 
-    def look(self, selected: Run | None = None) -> View:
+    def look(self, selected: RunFolder | None = None) -> View:
         before = dict(self._lines)
         self._list_runs()
         for run in filter(self._was_submitted_again, self._next_in_turn(selected)):
-            self._runs[run] = Run(run.dir)  # after --fresh it has another identity
+            self._runs[run] = RunFolder(run.dir)  # after --fresh it has another identity
             del self._lines[run]
         self._read([run for run in self._runs.values() if not self._has_ended(run)])
         complaint = self._observer.complaint
@@ -66,22 +68,22 @@ class Board:
         self._folders, self._runs = folders, {run: self._runs.get(run, run) for run in runs}
         self._lines = {run: line for run, line in self._lines.items() if run in self._runs}
 
-    def _has_ended(self, run: Run) -> bool:
+    def _has_ended(self, run: RunFolder) -> bool:
         return run in self._lines and not self._lines[run].overview.status.is_live
 
-    def _next_in_turn(self, selected: Run | None) -> set[Run]:
+    def _next_in_turn(self, selected: RunFolder | None) -> set[RunFolder]:
         """A few ended runs, since any may be resumed from elsewhere."""
         self._turns = self._turns or deque(self._runs)
         runs = {self._turns.pop() for _ in range(min(len(self._turns), _ENDED_CHECKED_AT_ONCE))}
         return {run for run in (*runs, selected) if run and self._has_ended(run)}
 
-    def _was_submitted_again(self, run: Run) -> bool:
+    def _was_submitted_again(self, run: RunFolder) -> bool:
         # Not a job for the observer, which forgets how a job ended once it is no longer asked.
         with suppress(UsageError, OSError):
             return run.submission() != self._lines[run].overview.status.submission
         return False
 
-    def _read(self, runs: Sequence[Run]) -> None:
+    def _read(self, runs: Sequence[RunFolder]) -> None:
         statuses = {status.run: status for status in self._observer.look(runs)}
         known = {run: self._lines.pop(run) for run in runs if run in self._lines}
         # A new run may change which keys set the others of its name apart.

@@ -8,14 +8,14 @@ from hpcseq.display import explain, output
 from hpcseq.monitor import curves
 from hpcseq.monitor.status import Status
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 1 << 16, 200, 1000
 
 
 @dataclass(frozen=True)
 class Details:
-    run: Run | None = None
+    run: RunFolder | None = None
     by_metric: dict[str, curves.Curve] = field(default_factory=dict)
     is_behind: bool = False  # there may be more of its metrics to read
     title: str = ""
@@ -26,7 +26,7 @@ class Details:
 class Reader:
     """Of one run."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunFolder) -> None:
         self.run = run
         self._curves = curves.Curves(run.metrics_file)
         self._explained: Status | None = None

@@ -14,7 +14,7 @@ from hpcseq.backends.slurm import requeueing
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.config.schema import Config
 from hpcseq.runs import metrics, snapshots, unwritable
-from hpcseq.runs.folder import Run, Superseded
+from hpcseq.runs.folder import RunFolder, Superseded
 from hpcseq.runs.records import FINAL_STATES, Attempt, Decision, Failure
 from hpcseq.supervise.coordinator import policy
 
@@ -36,7 +36,7 @@ def interrupted(cause: Interruption, allocation: Allocation) -> Failure:
     return Failure(cause, _INTERRUPTED[cause])
 
 
-def is_wanted(run: Run, submission: int) -> bool:
+def is_wanted(run: RunFolder, submission: int) -> bool:
     """Slurm may requeue a job whose run has ended, or start one after a forgotten failure."""
     latest = None if run.is_lost() else run.submission()
     if not latest or latest.number != submission or run.final_state(submission):
@@ -44,11 +44,11 @@ def is_wanted(run: Run, submission: int) -> bool:
     return bool(run.attempt_numbers()) or all(run.sibling(id).is_complete for id in latest.after)
 
 
-def begin(run: Run, number: int, submission: int, allocation: Allocation) -> Attempt:
+def begin(run: RunFolder, number: int, submission: int, allocation: Allocation) -> Attempt:
     return unwritable.retry(lambda: run.begin_attempt(number, submission, allocation.name))
 
 
-def close(run: Run, config: Config, attempt: Attempt) -> Decision:
+def close(run: RunFolder, config: Config, attempt: Attempt) -> Decision:
     """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
     ended = time.time()
     decision = _record_end(lambda: _decide(run, config, attempt, ended))
@@ -60,7 +60,7 @@ def _record_end(write: Callable[[], unwritable.Result]) -> unwritable.Result:
     return unwritable.retry(write, unwritable.TO_RECORD_AN_END)
 
 
-def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decision:
+def _decide(run: RunFolder, config: Config, attempt: Attempt, ended: float) -> Decision:
     if attempt.failure and attempt.failure.cause == "exit" and not run.free_mb():
         attempt.failure.message = "No space left on device, so the rank could not log its error"
     run.revoke_staging(attempt.number)
@@ -82,14 +82,14 @@ def _decide(run: Run, config: Config, attempt: Attempt, ended: float) -> Decisio
     return attempt.decision
 
 
-def _unsaved(run: Run, attempt: Attempt) -> Failure:
+def _unsaved(run: RunFolder, attempt: Attempt) -> Failure:
     """Return the failure of an attempt whose program finished without its last checkpoint."""
     found = (w for w in run.warnings.read() if w[:2] == (attempt.number, "cannot_save"))
     detail = next((w.detail for w in found if w.detail), "the last checkpoint could not be written")
     return Failure("exit", f"the program finished, but {detail}; make room and resume")
 
 
-def close_abandoned(run: Run, config: Config) -> None:
+def close_abandoned(run: RunFolder, config: Config) -> None:
     """Close the last attempt, if its coordinator died before doing so."""
     if not (attempt := run.last_attempt()) or attempt.decision:
         return
@@ -103,7 +103,7 @@ def close_abandoned(run: Run, config: Config) -> None:
         unwritable.retry(partial(run.save_fenced_attempt, attempt))
 
 
-def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
+def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation) -> None:
     """Do the requeue that an attempt decided on, and record what the scheduler made of it.
 
     No answer is no refusal: this node may be cut off, and Slurm may have requeued the job already.
@@ -128,14 +128,14 @@ def requeue(run: Run, attempt: Attempt, allocation: Allocation) -> None:
         _record_end(lambda: run.save_attempt(attempt))
 
 
-def after_keepers(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
+def after_keepers(run: RunFolder, submission: int, allocation: Allocation, job_output: str) -> None:
     """Once every keeper has exited, do what keeper 0 did not live to do."""
     if is_wanted(run, submission):
         with suppress(Superseded):
             _stand_in(run, submission, allocation, job_output)
 
 
-def _stand_in(run: Run, submission: int, allocation: Allocation, job_output: str) -> None:
+def _stand_in(run: RunFolder, submission: int, allocation: Allocation, job_output: str) -> None:
     config, last = run.config(), run.last_attempt()
     is_ours = last is not None and last.allocation == allocation.name
     if not (last and is_ours) or (last.decision and last.decision.action == "restart"):
@@ -169,7 +169,7 @@ def _not_started(allocation: Allocation, job_output: str) -> Failure:
     return Failure("node_lost", "keeper 0 ended before it could start the ranks", output=job_output)
 
 
-def _progressed(run: Run, config: Config, attempt: Attempt, lasted_s: float) -> bool:
+def _progressed(run: RunFolder, config: Config, attempt: Attempt, lasted_s: float) -> bool:
     failure, saved_step = attempt.failure, run.checkpoints.last_step()
     if saved_step or not run.identity.command or (failure and failure.step is not None):
         return saved_step > attempt.from_step

@@ -5,27 +5,29 @@ from contextlib import suppress
 
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.runs.records import Failure
-from hpcseq.supervise.coordinator.worker_group import Gang
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.coordinator.worker_group import WorkerGroup
+from hpcseq.supervise.placement import Placement
 
 
-async def explain(post: Post, gang: Gang) -> Failure:
-    here = post.allocation.host()
+async def explain(placement: Placement, group: WorkerGroup) -> Failure:
+    here = placement.allocation.host()
     host: str | None = None
-    if gang.lost:
-        rank = gang.lost[0]
-        host = gang.keepers[rank].host
-        if rank not in gang.silent:
+    if group.lost:
+        rank = group.lost[0]
+        host = group.keepers[rank].host
+        if rank not in group.silent:
             return Failure("node_lost", f"the keeper of rank {rank} died", rank, host)
         message = f"the keeper of rank {rank} fell silent: its node or the network to it is down"
     else:
-        rank = min(set(range(gang.size)) - gang.keepers.keys())
+        rank = min(set(range(group.size)) - group.keepers.keys())
         message = f"the keeper of rank {rank} never reached keeper 0"
         with suppress(SlurmError):
-            host = (await asyncio.to_thread(post.allocation.hosts))[rank * post.nodes // gang.size]
+            host = (await asyncio.to_thread(placement.allocation.hosts))[
+                rank * placement.nodes // group.size
+            ]
     if host in (here, None):
         return Failure("node_lost", message, rank, host)
-    others = {rank for rank, keeper in gang.keepers.items() if keeper.host != here}
-    if others <= gang.silent and not await asyncio.to_thread(post.allocation.is_in_reach):
+    others = {rank for rank, keeper in group.keepers.items() if keeper.host != here}
+    if others <= group.silent and not await asyncio.to_thread(placement.allocation.is_in_reach):
         return Failure("node_lost", f"{here} lost touch with the other nodes and Slurm", 0, here)
     return Failure("node_lost", message, rank, host, peer=here)

@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.supervise.clock import TICK_S
 from hpcseq.supervise.coordinator import checkpoint_files
 from hpcseq.supervise.coordinator.checkpoint_files import CheckpointFile
@@ -32,7 +32,7 @@ _LARGE_SHARE = 0.2  # of the largest recent file; weights are half the size of A
 
 
 @asynccontextmanager
-async def protected(run: Run, attempt: int) -> AsyncIterator[None]:
+async def protected(run: RunFolder, attempt: int) -> AsyncIterator[None]:
     """Keep the files through an attempt. Drop the copies if it resumes, and warn if it does not."""
     kept = await asyncio.to_thread(KeptFiles.before, run, attempt)
     if not (kept and (uses := await asyncio.to_thread(kept.watch))):
@@ -73,7 +73,7 @@ async def _judge(kept: "KeptFiles", uses: "FileUses", has_ended: asyncio.Event) 
 class KeptFiles:
     """The program's checkpoint files at the start of an attempt, and their copies."""
 
-    def __init__(self, run: Run, attempt: int) -> None:
+    def __init__(self, run: RunFolder, attempt: int) -> None:
         self._run, self._attempt, self._began = run, attempt, run.attempt(1).started
         self._cwd = Path(run.identity.cwd)
         self._own_folders = [run.dir, *self._folders_in_command()]
@@ -83,7 +83,7 @@ class KeptFiles:
         self._copies: dict[Path, Path] = {}
 
     @classmethod
-    def before(cls, run: Run, attempt: int) -> "KeptFiles | None":
+    def before(cls, run: RunFolder, attempt: int) -> "KeptFiles | None":
         """Keep what earlier attempts wrote. None if that is nothing, or hpcseq resumes the run."""
         if attempt == 1 or not run.identity.command or run.checkpoints.last_step():
             return None

@@ -8,8 +8,8 @@ from hpcseq.backends.slurm import requeueing
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.config.schema import Config
 from hpcseq.supervise.coordinator.time_limit import TimeLimit
-from hpcseq.supervise.coordinator.worker_group import Gang
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.coordinator.worker_group import WorkerGroup
+from hpcseq.supervise.placement import Placement
 
 _SIGNAL_S = 2  # for a signal that has reached a rank to reach a keeper too
 _MIN_GRACE_S, _CANCEL_GRACE_S = 5, 30
@@ -19,10 +19,10 @@ _LAST_MOMENT_S = 1
 class Stopping:
     """Also sees to it that the job is requeued before its end, whatever else is waited for."""
 
-    def __init__(self, post: Post, config: Config, gang: Gang) -> None:
-        self._post, self._gang, self._may_requeue = post, gang, config.restart.enabled
+    def __init__(self, placement: Placement, config: Config, group: WorkerGroup) -> None:
+        self._placement, self._group, self._may_requeue = placement, group, config.restart.enabled
         self._cause: Interruption | None = None
-        self.limit = TimeLimit(post.allocation, config, gang.clock)
+        self.limit = TimeLimit(placement.allocation, config, group.clock)
         self.earlier_save_s = 0.0
         duties = (self.limit.follow(), self._heed_time_limit(), self._heed_signals())
         self._tasks = list(map(asyncio.create_task, duties))
@@ -32,26 +32,30 @@ class Stopping:
             task.cancel()
 
     def is_requested(self) -> bool:
-        return bool(self._cause or self._gang.signals)
+        return bool(self._cause or self._group.signals)
 
     async def check_for_cancel(self) -> None:
-        if await asyncio.to_thread(self._post.run.cancel_requested, self._post.submission):
+        if await asyncio.to_thread(
+            self._placement.run.cancel_requested, self._placement.submission
+        ):
             self._cause = "cancelled"
 
     async def cause(self) -> Interruption | None:
         """Asks the scheduler even unprompted: its signal may reach a rank before any keeper."""
-        run, allocation = self._post.run, self._post.allocation
+        run, allocation = self._placement.run, self._placement.allocation
         await self.check_for_cancel()
         if not self.is_requested() and await asyncio.to_thread(allocation.may_be_in_grace):
-            await self._gang.until(self.is_requested, _SIGNAL_S)
+            await self._group.until(self.is_requested, _SIGNAL_S)
         told = await asyncio.to_thread(allocation.interruption)
-        if told == "cancelled" or "SIGINT" in self._gang.signals:
+        if told == "cancelled" or "SIGINT" in self._group.signals:
             self._cause = "cancelled"
-        self._cause = self._cause or told or ("preempted" if self._gang.signals else None)
+        self._cause = self._cause or told or ("preempted" if self._group.signals else None)
         if told and self._wants_requeue():
             # Slurm is ending the job, and SIGKILL may come before the ranks are done.
             with suppress(SlurmError):
-                await asyncio.to_thread(requeueing.go_on, run, self._post.submission, allocation)
+                await asyncio.to_thread(
+                    requeueing.go_on, run, self._placement.submission, allocation
+                )
         return self._cause
 
     @property
@@ -64,26 +68,26 @@ class Stopping:
         return self._may_requeue and self._cause != "cancelled"
 
     def _is_time_to_stop(self) -> bool:
-        self.limit.allow_for(max(self.earlier_save_s, self._gang.save_s))
+        self.limit.allow_for(max(self.earlier_save_s, self._group.save_s))
         return self.limit.left_s <= self.limit.lead_s
 
     async def _heed_time_limit(self) -> None:
-        await self._gang.until(self._is_time_to_stop)
+        await self._group.until(self._is_time_to_stop)
         self._cause = self._cause or "time_limit"
-        self._gang.wake()
-        await self._gang.until(lambda: self.limit.left_s <= _LAST_MOMENT_S)
+        self._group.wake()
+        await self._group.until(lambda: self.limit.left_s <= _LAST_MOMENT_S)
         # This touches no file, since a stalled file server may be what has held the attempt up.
-        if self._wants_requeue() and isinstance(self._post.allocation, SlurmAllocation):
+        if self._wants_requeue() and isinstance(self._placement.allocation, SlurmAllocation):
             with suppress(SlurmError):
-                await asyncio.to_thread(self._post.allocation.requeue)
+                await asyncio.to_thread(self._placement.allocation.requeue)
 
     async def _heed_signals(self) -> None:
         """Ask again at each new signal: a preemption's grace time may be over."""
-        signals, heard = self._gang.signals, 0
+        signals, heard = self._group.signals, 0
 
         def has_news() -> bool:
             return len(signals) > heard
 
-        while await self._gang.until(has_news):
+        while await self._group.until(has_news):
             heard = len(signals)
             await self.cause()

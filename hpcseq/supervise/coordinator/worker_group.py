@@ -11,18 +11,17 @@ from contextlib import suppress
 
 from hpcseq.ipc import messages
 from hpcseq.runs import files, unwritable
-from hpcseq.runs.records import Finding
+from hpcseq.runs.records import CheckResult
 from hpcseq.supervise.clock import TICK_S, AwakeClock
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.placement import Placement
 
-GATHERING_S = 300  # Python may start slowly from a shared file system
 _HELLO_S = 30
 _SPARE_FILES = 256
 
 
-class Gang:
-    def __init__(self, post: Post, patience_s: float) -> None:
-        self.size = post.world_size
+class WorkerGroup:
+    def __init__(self, placement: Placement, patience_s: float) -> None:
+        self.size = placement.world_size
         self.clock = AwakeClock()
         self.keepers: dict[int, messages.Hello] = {}
         self.lost: list[int] = []
@@ -31,13 +30,13 @@ class Gang:
         self.save_s = 0.0  # how long rank 0's last checkpoint took
         self.signals: list[str] = []  # that the keepers have received
         # Of the current attempt:
-        self.findings: dict[str, list[Finding]] = {}
+        self.findings: dict[str, list[CheckResult]] = {}
         self.started: dict[int, messages.Started] = {}
         self.beats: dict[int, messages.Beat] = {}
         self.saved: set[int] = set()
         self.ended: dict[int, messages.Ended] = {}  # in order of arrival
         self.master_address = self.reached_at = "127.0.0.1"
-        self._post = post
+        self._placement = placement
         self._secret = secrets.token_hex(16)
         self._links: dict[int, messages.Link[messages.Report]] = {}
         self._heard_at: dict[int, float] = {}
@@ -46,7 +45,7 @@ class Gang:
     async def open(self) -> None:
         """Listen, and tell the keepers where, in a file that only the run's owner can read."""
         _allow_open_files(self.size + _SPARE_FILES)
-        address = await asyncio.to_thread(self._post.allocation.address, self._post.nodes)
+        address = await asyncio.to_thread(self._placement.allocation.address, self._placement.nodes)
         self._loopback = address if address.startswith("127.") else None
         listener = self._bind()
         self._server = await asyncio.start_server(
@@ -56,7 +55,7 @@ class Gang:
         rendezvous = files.as_json(
             messages.Rendezvous(address, listener.getsockname()[1], self._secret)
         )
-        file = self._post.rendezvous_file
+        file = self._placement.rendezvous_file
         await asyncio.to_thread(unwritable.retry, lambda: files.write(file, rendezvous, 0o600))
 
     async def dismiss(self) -> None:
@@ -64,7 +63,7 @@ class Gang:
         await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
         with suppress(OSError):
-            await asyncio.to_thread(self._post.rendezvous_file.unlink)
+            await asyncio.to_thread(self._placement.rendezvous_file.unlink)
 
     def start(self, attempt: int) -> None:
         self.findings, self.started, self.beats, self.ended = {}, {}, {}, {}
@@ -127,7 +126,7 @@ class Gang:
             hello = await asyncio.wait_for(link.receive(), _HELLO_S)
             if isinstance(hello, messages.Hello) and self._admits(hello):
                 self.keepers[hello.rank], self._links[hello.rank] = hello, link
-                if hello.host != self._post.allocation.host():
+                if hello.host != self._placement.allocation.host():
                     self.reached_at = link.own_address
                 if len(self.keepers) == self.size:
                     self._server.close()  # from now on no stranger can even take up a connection

@@ -11,17 +11,17 @@ from importlib import metadata
 
 from hpcseq.config.schema import Cluster
 from hpcseq.runs import unwritable
-from hpcseq.runs.folder import Run
-from hpcseq.runs.records import Failure, Finding
+from hpcseq.runs.folder import RunFolder
+from hpcseq.runs.records import CheckResult, Failure
 from hpcseq.supervise.keeper import gpu_check
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.placement import Placement
 
 _PACKAGES = ("hpcseq", "numpy", "sentencepiece", "submitit", "torch")
 MIN_FREE_MB = 10
 _TRIAL_BYTES = 1 << 18
 _BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
 
-_gpu_findings: dict[str, Finding] = {}  # by allocation: a probe takes seconds
+_gpu_findings: dict[str, CheckResult] = {}  # by allocation: a probe takes seconds
 
 
 @cache
@@ -35,19 +35,19 @@ def versions() -> dict[str, str]:
     return found
 
 
-def before_attempt(post: Post, cluster: Cluster) -> list[Finding]:
+def before_attempt(placement: Placement, cluster: Cluster) -> list[CheckResult]:
     """One keeper checks for its node. Without GPUs, the rank's own import is the test of torch."""
-    if post.local_rank or not (submission := post.run.submission()):
+    if placement.local_rank or not (submission := placement.run.submission()):
         return []
-    findings = [same_versions(submission.versions), _room_soon(post.run)]
-    if post.gpus:
-        if (allocation := post.allocation.name) not in _gpu_findings:
-            _gpu_findings[allocation] = gpu_check.check(post, cluster)
+    findings = [same_versions(submission.versions), _room_soon(placement.run)]
+    if placement.gpus:
+        if (allocation := placement.allocation.name) not in _gpu_findings:
+            _gpu_findings[allocation] = gpu_check.check(placement, cluster)
         findings.append(_gpu_findings[allocation])
     return findings
 
 
-def refusal(findings: Sequence[Finding]) -> Failure | None:
+def refusal(findings: Sequence[CheckResult]) -> Failure | None:
     for found in findings:
         if found.level == "error":
             return Failure("exception", found.text, key=found.key)
@@ -63,7 +63,7 @@ def failure_to_start(error: OSError) -> Failure:
     return Failure("exception", text)
 
 
-def same_versions(submitted: Mapping[str, str]) -> Finding:
+def same_versions(submitted: Mapping[str, str]) -> CheckResult:
     """Warn of changed versions. An upgrade or a `module load` is no reason to fail a run."""
     here = versions()
     changes = [
@@ -72,11 +72,11 @@ def same_versions(submitted: Mapping[str, str]) -> Finding:
         if here.get(name, version) != version
     ]
     if changes:
-        return Finding("warning", "; ".join([*changes, "results may differ"]))
-    return Finding("ok", f"Python {here['python']} and the packages match the submitter's")
+        return CheckResult("warning", "; ".join([*changes, "results may differ"]))
+    return CheckResult("ok", f"Python {here['python']} and the packages match the submitter's")
 
 
-def _room_soon(run: Run) -> Finding:
+def _room_soon(run: RunFolder) -> CheckResult:
     """Check for room, and wait a little if there is none."""
 
     def write() -> None:
@@ -91,27 +91,29 @@ def _room_soon(run: Run) -> Finding:
     return room(run)
 
 
-def room(run: Run) -> Finding:
+def room(run: RunFolder) -> CheckResult:
     """Check that the root takes data, by writing some: free space says nothing of a quota."""
     folder = run.dir
     try:
         if (free_mb := run.free_mb()) < MIN_FREE_MB:
             problem = f"only {free_mb} MB are free under {folder}"
-            return Finding("error", f"{problem}; make room and resume")
+            return CheckResult("error", f"{problem}; make room and resume")
         _write_trial(run)
     except OSError as error:
         problem = f"cannot write to {folder} from this node ({unwritable.reason(error, folder)})"
         if error.errno == errno.EDQUOT:
-            return Finding("error", f"{problem}; free space or files under your quota, and resume")
+            return CheckResult(
+                "error", f"{problem}; free space or files under your quota, and resume"
+            )
         if error.errno == errno.ENOSPC:
-            return Finding("error", f"{problem}; make room and resume")
+            return CheckResult("error", f"{problem}; make room and resume")
         if error.errno in _BROKEN_MOUNT:
-            return Finding("broken_host", problem)
-        return Finding("error", f"{problem}; choose another root")
-    return Finding("ok", f"the root is shared and writable, with {free_mb / 1024:.1f} GB free")
+            return CheckResult("broken_host", problem)
+        return CheckResult("error", f"{problem}; choose another root")
+    return CheckResult("ok", f"the root is shared and writable, with {free_mb / 1024:.1f} GB free")
 
 
-def _write_trial(run: Run) -> None:
+def _write_trial(run: RunFolder) -> None:
     trial = run.dir / f".trial.{secrets.token_hex(6)}"
     try:
         with trial.open("xb") as file:

@@ -14,17 +14,17 @@ from hpcseq.config.schema import Config
 from hpcseq.ipc.flight_recorder import dump_prefix
 from hpcseq.ipc.messages import Start
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.supervise import network
 from hpcseq.supervise.keeper import nccl
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.placement import Placement
 
 _STARTUP_DIR = str(Path(__file__).parents[1] / "startup")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
-def command(run: Run, config: Config) -> list[str]:
+def command(run: RunFolder, config: Config) -> list[str]:
     """Python finds the snapshot by itself. Any other script is named there."""
     words = list(run.identity.command) or [sys.executable, "-m", "hpcseq.seq"]
     if code := _code(run):
@@ -54,31 +54,33 @@ def _from_snapshot(words: list[str], cwd: Path, project: Path, snapshot: Path) -
     return words
 
 
-def folder(run: Run, config: Config) -> str:
+def folder(run: RunFolder, config: Config) -> str:
     # The built-in trainer keeps away from the user's modules, which could shadow Python's own.
     return run.identity.cwd if run.identity.command or config.has_own_model else str(run.dir)
 
 
-def variables(post: Post, config: Config, start: Start, own_address: str) -> dict[str, str]:
-    run, cluster = post.run, config.cluster
-    own = dict(os.environ) | network.chosen_variables(cluster, post.nodes) | cluster.env
+def variables(
+    placement: Placement, config: Config, start: Start, own_address: str
+) -> dict[str, str]:
+    run, cluster = placement.run, config.cluster
+    own = dict(os.environ) | network.chosen_variables(cluster, placement.nodes) | cluster.env
     unless_set = {
-        **network.found_variables(post.nodes, own_address),
-        "OMP_NUM_THREADS": post.cpus,
+        **network.found_variables(placement.nodes, own_address),
+        "OMP_NUM_THREADS": placement.cpus,
         "PYTHONUNBUFFERED": 1,
         "PY_IGNORE_IMPORTMISMATCH": 1,  # or pytest refuses a test module from the snapshot
         **nccl.defaults(config.checkpoint.deadline_s, dump_prefix(run, start.attempt, "nccl"), own),
     }
     always = {
-        "RANK": post.rank,
-        "LOCAL_RANK": post.local_rank,
-        "WORLD_SIZE": post.world_size,
-        "LOCAL_WORLD_SIZE": post.world_size // post.nodes,
-        "GROUP_RANK": post.node,
-        "GROUP_WORLD_SIZE": post.nodes,
+        "RANK": placement.rank,
+        "LOCAL_RANK": placement.local_rank,
+        "WORLD_SIZE": placement.world_size,
+        "LOCAL_WORLD_SIZE": placement.world_size // placement.nodes,
+        "GROUP_RANK": placement.node,
+        "GROUP_WORLD_SIZE": placement.nodes,
         "ROLE_NAME": "default",
-        "ROLE_RANK": post.rank,
-        "ROLE_WORLD_SIZE": post.world_size,
+        "ROLE_RANK": placement.rank,
+        "ROLE_WORLD_SIZE": placement.world_size,
         "MASTER_ADDR": start.master_address,
         "MASTER_PORT": start.master_port,
         "TORCHELASTIC_RUN_ID": run.id,
@@ -86,14 +88,14 @@ def variables(post: Post, config: Config, start: Start, own_address: str) -> dic
         "TORCHELASTIC_MAX_RESTARTS": start.attempt - 1 + config.restart.max_without_progress,
         # Rank 0 opens a new store, where no dead rank's address lingers.
         "TORCHELASTIC_USE_AGENT_STORE": False,
-        "TORCHELASTIC_ERROR_FILE": run.error_file(start.attempt, post.rank),
+        "TORCHELASTIC_ERROR_FILE": run.error_file(start.attempt, placement.rank),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "PYTHONFAULTHANDLER": 1,
         "PYTHONPATH": os.pathsep.join(filter(None, (_STARTUP_DIR, own.get("PYTHONPATH")))),
         "HPCSEQ_RUN_DIR": run.dir,
         "HPCSEQ_ATTEMPT": start.attempt,
         "HPCSEQ_CONFIG": run.config_file,
-        "HPCSEQ_GPUS": post.gpus,
+        "HPCSEQ_GPUS": placement.gpus,
         "HPCSEQ_STARTUP": _STARTUP_DIR,
         "HPCSEQ_CODE": json.dumps(_code(run), default=str),
         "PWD": folder(run, config),
@@ -103,7 +105,7 @@ def variables(post: Post, config: Config, start: Start, own_address: str) -> dic
 
 
 @cache
-def _code(run: Run) -> tuple[Path, Path] | None:
+def _code(run: RunFolder) -> tuple[Path, Path] | None:
     """The project's folder, and its snapshot."""
     submission = run.submission()
     if not (submission and submission.code):

@@ -28,7 +28,7 @@ def suits(command: Sequence[str], cwd: str) -> bool:
     return False
 
 
-class Standby:
+class ForkServer:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._ours, self.theirs = socket.socketpair()

@@ -9,10 +9,10 @@ from typing import Literal
 
 from hpcseq.backends import device_masks
 from hpcseq.config.schema import Cluster
-from hpcseq.runs.records import Finding
+from hpcseq.runs.records import CheckResult
 from hpcseq.supervise.keeper import gpu_probe
 from hpcseq.supervise.keeper.gpu_probe import Report
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.placement import Placement
 
 # How the ranks relate to the torch that the keeper can probe: they need it, they run on the same
 # Python and may use it, or they may bring another.
@@ -20,20 +20,22 @@ Use = Literal["needed", "shared", "unknown"]
 DOCTOR_ARGUMENTS = ["-m", "hpcseq.worker.probe"]
 
 
-def check(post: Post, cluster: Cluster) -> Finding:
+def check(placement: Placement, cluster: Cluster) -> CheckResult:
     own = {name: str(value) for name, value in cluster.env.items()}
-    env, identity = device_masks.reconciled(os.environ | own), post.run.identity
+    env, identity = device_masks.reconciled(os.environ | own), placement.run.identity
 
     def probe(script: str) -> Report:
-        return gpu_probe.run(script, env, lambda: post.run.cancel_requested(post.submission))
+        return gpu_probe.run(
+            script, env, lambda: placement.run.cancel_requested(placement.submission)
+        )
 
     torch = probe(gpu_probe.TORCH)
     use = torch_use(identity.command, identity.cwd, cluster.prefix, env.get("PATH"))
-    found = judge_torch(torch, post.gpus, env, use)
+    found = judge_torch(torch, placement.gpus, env, use)
     is_rocm = torch.is_rocm or device_masks.has_amd_driver()
     if found.level == "warning" and torch.end != "interrupted" and not is_rocm:
         # This torch's word does not count, but NVIDIA's driver can still show a bad node.
-        return judge_driver(probe(gpu_probe.DRIVER), post.gpus, env) or found
+        return judge_driver(probe(gpu_probe.DRIVER), placement.gpus, env) or found
     return found
 
 
@@ -49,21 +51,21 @@ def torch_use(command: Sequence[str], cwd: str, prefix: Sequence[str], path: str
     return "shared" if is_beside_ours and program.name.startswith("python") else "unknown"
 
 
-def judge_torch(torch: Report, gpus: int, env: Mapping[str, str], use: Use) -> Finding:
+def judge_torch(torch: Report, gpus: int, env: Mapping[str, str], use: Use) -> CheckResult:
     """Judge torch's report. A torch that the ranks may not use gives only warnings."""
     if torch.end == "interrupted":
-        return Finding("warning", f"the check of the GPUs was cut short ({torch.error})")
+        return CheckResult("warning", f"the check of the GPUs was cut short ({torch.error})")
     if torch.gpus >= gpus:
-        return Finding("ok", f"torch {torch.version} imports and sees {torch.gpus} GPUs")
+        return CheckResult("ok", f"torch {torch.version} imports and sees {torch.gpus} GPUs")
     if problem := _setup_problem(torch, gpus, env):
-        return Finding("error" if use == "needed" else "warning", problem)
+        return CheckResult("error" if use == "needed" else "warning", problem)
     fault = _fault(f"torch {torch.version}".strip(), torch, gpus)
     if use == "unknown" and torch.end != "unkillable":
-        return Finding("warning", f"hpcseq's own {fault}; the command may bring another")
-    return Finding("broken_host", fault)
+        return CheckResult("warning", f"hpcseq's own {fault}; the command may bring another")
+    return CheckResult("broken_host", fault)
 
 
-def judge_driver(driver: Report, gpus: int, env: Mapping[str, str]) -> Finding | None:
+def judge_driver(driver: Report, gpus: int, env: Mapping[str, str]) -> CheckResult | None:
     """Return the node's fault, if the driver's report shows one."""
     if driver.end == "interrupted":
         return None
@@ -71,7 +73,7 @@ def judge_driver(driver: Report, gpus: int, env: Mapping[str, str]) -> Finding |
         not driver.version or driver.gpus >= gpus or _mask_problem(driver, gpus, env)
     ):
         return None
-    return Finding("broken_host", _fault("the CUDA driver", driver, gpus))
+    return CheckResult("broken_host", _fault("the CUDA driver", driver, gpus))
 
 
 def _setup_problem(torch: Report, gpus: int, env: Mapping[str, str]) -> str | None:

@@ -8,27 +8,26 @@ import sys
 from hpcseq.config.schema import Config
 from hpcseq.ipc import messages
 from hpcseq.runs import files
-from hpcseq.runs.records import Finding
+from hpcseq.runs.records import CheckResult
 from hpcseq.supervise import network
-from hpcseq.supervise.clock import TICK_S, AwakeClock, patience_s
-from hpcseq.supervise.coordinator.worker_group import GATHERING_S
+from hpcseq.supervise.clock import GATHERING_S, TICK_S, AwakeClock, patience_s
 from hpcseq.supervise.keeper import checks, environment, gpu_probe, prefix
 from hpcseq.supervise.keeper.rank import RankProcess
 from hpcseq.supervise.keeper.starter import Starter
-from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Post
+from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Placement
 
 
 class Keeper:
-    def __init__(self, post: Post, config: Config) -> None:
-        self._post, self._config = post, config
-        self._host = post.allocation.host()
+    def __init__(self, placement: Placement, config: Config) -> None:
+        self._placement, self._config = placement, config
+        self._host = placement.allocation.host()
         self._clock = AwakeClock()
         self._heard_at = 0.0
         self._link: messages.Link[messages.Order]
         self._rank: RankProcess | None = None
         self._orders: asyncio.Queue[messages.Stop | messages.Save | messages.Kill] = asyncio.Queue()
-        self._starter = Starter(post, config)
-        self._of_prefix: list[Finding] | None = None
+        self._starter = Starter(placement, config)
+        self._of_prefix: list[CheckResult] | None = None
         self._early_signals: list[str] = []  # from before the connection
         for signum in KEEPER_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
@@ -54,12 +53,12 @@ class Keeper:
         self._orders.put_nowait(messages.Save())
         self._orders.put_nowait(messages.Kill(after_saving=True))
         await asyncio.gather(*tasks[1:])
-        self._starter.dismiss_standby()
-        if order is None and self._post.rank:  # keeper 0 lives on for its coordinator
-            sys.exit(f"hpcseq: keeper {self._post.rank} has lost keeper 0")
+        self._starter.dismiss_fork_server()
+        if order is None and self._placement.rank:  # keeper 0 lives on for its coordinator
+            sys.exit(f"hpcseq: keeper {self._placement.rank} has lost keeper 0")
 
     async def _connect(self) -> None:
-        path = self._post.rendezvous_file
+        path = self._placement.rendezvous_file
         problem = f"{path} did not appear; is the root on a shared file system?"
         # Longer than keeper 0 waits: only it can record which node never came.
         while self._clock.now() < 2 * GATHERING_S:
@@ -72,7 +71,9 @@ class Keeper:
                     await asyncio.sleep(TICK_S)
                     continue
                 self._link, self._port = messages.Link(*streams, messages.Order), at.port
-                self._link.send(messages.Hello(at.secret, self._post.rank, self._host, os.getpid()))
+                self._link.send(
+                    messages.Hello(at.secret, self._placement.rank, self._host, os.getpid())
+                )
                 self._heard_at = self._clock.now()
                 return
             await asyncio.sleep(min(TICK_S, 0.01 + self._clock.now() / 10))
@@ -95,12 +96,12 @@ class Keeper:
         self._link.close()
 
     async def _keep_rank(self, start: messages.Start) -> None:
-        rank_number = self._post.rank
+        rank_number = self._placement.rank
         try:
             variables, findings = await asyncio.to_thread(self._prepare, start)
             self._link.send(messages.Checked(findings))
             if not (refusal := checks.refusal(findings)):
-                rank = RankProcess(self._post, self._config, start, self._starter)
+                rank = RankProcess(self._placement, self._config, start, self._starter)
                 await rank.start(variables, [f.text for f in findings if f.level == "warning"])
                 self._rank = rank
         except OSError as error:
@@ -117,19 +118,19 @@ class Keeper:
         self._rank = None
         self._link.send(ended)
 
-    def _prepare(self, start: messages.Start) -> tuple[dict[str, str], list[Finding]]:
+    def _prepare(self, start: messages.Start) -> tuple[dict[str, str], list[CheckResult]]:
         """Return the rank's variables and, from a node's first keeper, the checks of that node."""
-        post, config = self._post, self._config
-        files.refresh(post.run.staging_dir(start.attempt))  # another host made it
-        address = self._link.own_address if post.node else start.reached_at
-        variables = environment.variables(post, config, start, address)
-        findings = checks.before_attempt(post, config.cluster)
-        if post.local_rank == 0:
+        placement, config = self._placement, self._config
+        files.refresh(placement.run.staging_dir(start.attempt))  # another host made it
+        address = self._link.own_address if placement.node else start.reached_at
+        variables = environment.variables(placement, config, start, address)
+        findings = checks.before_attempt(placement, config.cluster)
+        if placement.local_rank == 0:
             if self._of_prefix is None:
-                folder = environment.folder(post.run, config)
+                folder = environment.folder(placement.run, config)
                 self._of_prefix = prefix.check(config.cluster.prefix, variables, folder)
-            findings += network.check(config.cluster, post.nodes, start.master_address)
-            if post.node:
+            findings += network.check(config.cluster, placement.nodes, start.master_address)
+            if placement.node:
                 findings += network.check_route(config.cluster, start, self._port)
             findings += self._of_prefix
         return variables, findings

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from hpcseq.runs.records import Finding
+from hpcseq.runs.records import CheckResult
 
 NEEDED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 NEEDED_TO_SAVE = ("HPCSEQ_RUN_DIR", "HPCSEQ_ATTEMPT", "HPCSEQ_CONFIG")
@@ -17,7 +17,7 @@ _MARK = "HPCSEQ_PROBE"
 _PROBE_S = 120
 
 
-def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> list[Finding]:
+def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> list[CheckResult]:
     """Run `env` under the prefix. One that cannot run `env` at all gets no verdict."""
     if not prefix:
         return []
@@ -25,7 +25,9 @@ def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> l
     if not shutil.which(program, path=variables.get("PATH")):
         text = f"cluster.prefix starts with {prefix[0]}, which is no program on this node"
         return [
-            Finding("error", f"{text}; correct it, or load it in cluster.setup", "cluster.prefix")
+            CheckResult(
+                "error", f"{text}; correct it, or load it in cluster.setup", "cluster.prefix"
+            )
         ]
     try:
         printed = subprocess.run(
@@ -46,5 +48,5 @@ def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> l
     if missing := [name for name in (*NEEDED, *NEEDED_TO_SAVE) if name not in seen]:
         text = f"cluster.prefix ({shlex.join(prefix)}) hides {', '.join(missing)} from the rank"
         fix = "have it pass the environment on, as enroot does with `--env NAME` for each"
-        return [Finding("error", f"{text}; {fix}", "cluster.prefix")]
-    return [Finding("ok", "cluster.prefix passes the rank's variables on")]
+        return [CheckResult("error", f"{text}; {fix}", "cluster.prefix")]
+    return [CheckResult("ok", "cluster.prefix passes the rank's variables on")]

@@ -29,14 +29,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.02
 
 
-class Family:
+class ProcessTree:
     """Made before the rank starts, so that there is no moment without a guard."""
 
-    def __init__(self, scratch_dir: Path, standby_pid: Callable[[], int | None]) -> None:
+    def __init__(self, scratch_dir: Path, fork_server_pid: Callable[[], int | None]) -> None:
         if sys.platform == "linux":  # orphans come to us, daemons too
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._leader: int
-        self._scratch_dir, self._standby_pid = scratch_dir, standby_pid
+        self._scratch_dir, self._fork_server_pid = scratch_dir, fork_server_pid
         self._guard, self._canary = _start_shell(_GUARD, scratch_dir), _start_shell(_CANARY)
         self._missed_signal = False
 
@@ -101,7 +101,10 @@ class Family:
 
     def _members(self) -> list[psutil.Process]:
         # The rank left the keeper's session, where Slurm's commands may be running.
-        members, others = [], (os.getsid(0), self._guard.pid, self._canary.pid, self._standby_pid())
+        members, others = (
+            [],
+            (os.getsid(0), self._guard.pid, self._canary.pid, self._fork_server_pid()),
+        )
         for process in psutil.Process().children(recursive=True):
             with suppress(ProcessLookupError):
                 if os.getsid(process.pid) not in others:

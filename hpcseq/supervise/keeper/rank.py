@@ -13,13 +13,13 @@ from hpcseq.config.schema import Config
 from hpcseq.diagnosis import exits, flight_recorder, log_parser
 from hpcseq.diagnosis.memory import OomWatch
 from hpcseq.ipc import heartbeat, messages, rank_state
-from hpcseq.ipc.heartbeat import Duties, Phase, Pulse, Scratch
-from hpcseq.ipc.rank_end import LastWords
+from hpcseq.ipc.heartbeat import Duties, Heartbeat, Phase, SharedMemoryFolder
+from hpcseq.ipc.rank_end import ParsedLog
 from hpcseq.runs import unwritable
 from hpcseq.supervise.clock import TICK_S, AwakeClock
-from hpcseq.supervise.keeper.process_tree import Family
+from hpcseq.supervise.keeper.process_tree import ProcessTree
 from hpcseq.supervise.keeper.starter import Starter
-from hpcseq.supervise.placement import Post
+from hpcseq.supervise.placement import Placement
 
 _SIGNAL_SKEW_S = 0.5  # between Slurm's signal to a rank and the same signal to its keeper
 _NODE_SKEW_S = 2  # between Slurm's signal to one node and the same signal to another
@@ -30,10 +30,17 @@ _ANSWER_S = 2  # native code may hold the interpreter's lock for ever
 
 
 class RankProcess:
-    def __init__(self, post: Post, config: Config, start: messages.Start, starter: Starter) -> None:
+    def __init__(
+        self, placement: Placement, config: Config, start: messages.Start, starter: Starter
+    ) -> None:
         self.is_stopping = asyncio.Event()
-        self._post, self._config, self._start, self._starter = post, config, start, starter
-        self._log = post.run.log_file(start.attempt, post.rank)
+        self._placement, self._config, self._start, self._starter = (
+            placement,
+            config,
+            start,
+            starter,
+        )
+        self._log = placement.run.log_file(start.attempt, placement.rank)
         self._oom = OomWatch()
         self._has_own_limit = config.restart.hang_after is not None
         self._output_bytes = self._beats = 0
@@ -41,9 +48,9 @@ class RankProcess:
         self._has_exited = self._killed = self._must_end = False
         self._was_stopped = self._was_aborted = False
 
-        self._scratch = Scratch.create()
-        self._pulse = Pulse.open(self._scratch.pulse)
-        self._family = Family(self._scratch.dir, starter.standby_pid)
+        self._scratch = SharedMemoryFolder.create()
+        self._heartbeat = Heartbeat.open(self._scratch.heartbeat)
+        self._tree = ProcessTree(self._scratch.dir, starter.fork_server_pid)
 
     async def start(self, variables: dict[str, str], warnings: list[str]) -> None:
         variables = variables | {heartbeat.VARIABLE: str(self._scratch.dir)}
@@ -54,48 +61,48 @@ class RankProcess:
             await asyncio.to_thread(unwritable.retry, lambda: self._log.write_text(first_lines))
             self.pid = await self._starter.start(variables, self._log)
         except OSError:
-            self._family.dismiss_guard()
+            self._tree.dismiss_guard()
             raise
-        self._family.adopt(self.pid)
+        self._tree.adopt(self.pid)
 
     def beat(self) -> messages.Beat:
         self._oom.sample()
         knows_python = self._python and self._python.is_running()
         if not knows_python and self._beats % _LOOK_FOR_PYTHON_EVERY == 0:
-            self._python = self._family.interpreter()
+            self._python = self._tree.interpreter()
         self._beats += 1
         return messages.Beat(
-            Phase(self._pulse.phase),
-            self._pulse.beats,
+            Phase(self._heartbeat.phase),
+            self._heartbeat.beats,
             self._output_bytes,
             self._is_stopped(),
-            self._pulse.save_s,
-            self._pulse.waiting_s,
+            self._heartbeat.save_s,
+            self._heartbeat.waiting_s,
         )
 
     async def watch_output(self) -> None:
         """Measure the log where it is a sign of life. Apart from the beat, since NFS may stall."""
         while True:
-            beats = self._pulse.beats
+            beats = self._heartbeat.beats
             await asyncio.sleep(TICK_S if self._has_own_limit else 20 * TICK_S)
             # A user's own limit counts steps where there are any, and output only otherwise.
             ignored_in = Phase.STEPPING if self._has_own_limit else Phase.SILENT
-            if self._pulse.beats == beats and self._pulse.phase != ignored_in:
+            if self._heartbeat.beats == beats and self._heartbeat.phase != ignored_in:
                 with suppress(OSError):
                     self._output_bytes = (await asyncio.to_thread(self._log.stat)).st_size
 
     async def request_stop(self, after_signal: bool) -> None:
         """Ask the program to save and exit. Many take a second signal as an order to die."""
         self.is_stopping.set()
-        self._pulse.stop = True
-        if Phase(self._pulse.phase).in_loop:
+        self._heartbeat.stop = True
+        if Phase(self._heartbeat.phase).in_loop:
             return
         signum, clock = self._config.restart.stop_signum, AwakeClock()
         if after_signal and signum == signal.SIGTERM and not self._config.cluster.is_local:
-            while not self._family.has_received(signum) and clock.now() < _NODE_SKEW_S:
+            while not self._tree.has_received(signum) and clock.now() < _NODE_SKEW_S:
                 await asyncio.sleep(_POLL_S)
-        if not self._family.has_received(signum):
-            self._family.ask_to_stop(signum)
+        if not self._tree.has_received(signum):
+            self._tree.ask_to_stop(signum)
 
     async def dump_collectives(self) -> None:
         if not self._is_stopped():
@@ -103,27 +110,33 @@ class RankProcess:
 
     async def let_save(self) -> None:
         """Raise the alarm, and wait until the rank has saved what it can, or for the deadline."""
-        pulse, clock = self._pulse, AwakeClock()
-        if pulse.duties == Duties.WAITING:
+        heartbeat, clock = self._heartbeat, AwakeClock()
+        if heartbeat.duties == Duties.WAITING:
             with suppress(OSError), self._scratch.alarm.open("r+b", buffering=0) as bell:
                 bell.write(b"!")
-        while pulse.duties == Duties.WAITING and clock.now() < _ANSWER_S and not self._is_stopped():
+        while (
+            heartbeat.duties == Duties.WAITING
+            and clock.now() < _ANSWER_S
+            and not self._is_stopped()
+        ):
             await asyncio.sleep(_SAVING_POLL_S)
-        if pulse.duties == Duties.WAITING:
-            await self._hand_in_keepsakes()
-        while pulse.duties == Duties.AT_WORK and clock.now() < self._config.checkpoint.deadline_s:
+        if heartbeat.duties == Duties.WAITING:
+            await self._publish_rank_state()
+        while (
+            heartbeat.duties == Duties.AT_WORK and clock.now() < self._config.checkpoint.deadline_s
+        ):
             await asyncio.sleep(min(TICK_S, _SAVING_POLL_S + clock.now() / 50))
 
-    async def _hand_in_keepsakes(self) -> None:
-        staging = self._post.run.staging_dir(self._start.attempt)
+    async def _publish_rank_state(self) -> None:
+        staging = self._placement.run.staging_dir(self._start.attempt)
         await asyncio.to_thread(
-            rank_state.hand_in, self._scratch.keepsakes, staging, self._post.rank
+            rank_state.publish, self._scratch.rank_state, staging, self._placement.rank
         )
 
     async def kill(self, dump_stack: bool) -> None:
         self._must_end = True
         self._killed = not self._has_exited
-        if dump_stack and (python := self._family.interpreter()):
+        if dump_stack and (python := self._tree.interpreter()):
             self._was_stopped = self._is_stopped()
             with suppress(psutil.Error, OSError):
                 if sys.platform == "linux":
@@ -132,14 +145,14 @@ class RankProcess:
                 self._was_aborted = True
                 python.send_signal(signal.SIGCONT)
                 await asyncio.sleep(_DUMP_S)  # cut short by the rank's end
-        self._family.kill_group()
+        self._tree.kill_group()
 
     async def wait(self) -> messages.Ended:
         """Wait for the rank's end, leave nothing of it running, and say how it ended."""
         _, status, usage = await asyncio.to_thread(os.wait4, self.pid, 0)
         code, self._has_exited = os.waitstatus_to_exitcode(status), True
-        if self._pulse.duties:
-            await self._hand_in_keepsakes()
+        if self._heartbeat.duties:
+            await self._publish_rank_state()
         if self._was_aborted:  # whatever a wrapper script made of that
             code = -signal.SIGABRT
         oom_killed = self._oom.has_killed()
@@ -147,12 +160,12 @@ class RankProcess:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self.is_stopping.wait(), _SIGNAL_SKEW_S)
         # A wrapper script dies of the stop signal at once, while its program is still saving.
-        while self.is_stopping.is_set() and not self._must_end and self._family.has_survivors():
+        while self.is_stopping.is_set() and not self._must_end and self._tree.has_survivors():
             await asyncio.sleep(_POLL_S)
-        pythons = exits.read(self._scratch.dir, self.pid, self._family.running_pids())
+        pythons = exits.read(self._scratch.dir, self.pid, self._tree.running_pids())
         ended_at = time.monotonic()
-        await self._family.end()
-        words = await asyncio.to_thread(self._last_words)
+        await self._tree.end()
+        words = await asyncio.to_thread(self._parsed_log)
         if self._killed and code:
             exit = exits.after_kill(code, pythons)
         else:
@@ -160,33 +173,33 @@ class RankProcess:
             script = await asyncio.to_thread(self._script) if is_wrapped else ""
             exit = exits.interpret(code, pythons, words, ended_at, script)
         code = exit.code
-        phase = Phase(self._pulse.phase)
+        phase = Phase(self._heartbeat.phase)
         has_steps = phase >= Phase.FIRST_STEP
         return messages.Ended(
-            self._post.rank,
-            self._post.allocation.host(),
+            self._placement.rank,
+            self._placement.allocation.host(),
             code,
             # It may have been dying of its own when the order came.
             killed=self._killed and code != 0,
             stopped=self._was_stopped,
-            followed=has_steps and code == 128 + signal.SIGTERM and not self._pulse.stop,
+            followed=has_steps and code == 128 + signal.SIGTERM and not self._heartbeat.stop,
             exit=exit if pythons else None,
             oom_killed=oom_killed,
             phase=phase,
-            step=self._pulse.step if has_steps else None,
-            note=self._pulse.note.decode(errors="replace"),
+            step=self._heartbeat.step if has_steps else None,
+            note=self._heartbeat.note.decode(errors="replace"),
             peak_mb=usage.ru_maxrss >> (10 if sys.platform == "linux" else 20),
             words=words,
         )
 
     def _script(self) -> str:
-        identity = self._post.run.identity
+        identity = self._placement.run.identity
         return exits.script_of(identity.command, identity.cwd)
 
-    def _last_words(self) -> LastWords:
-        run = self._post.run
+    def _parsed_log(self) -> ParsedLog:
+        run = self._placement.run
         words = log_parser.read(self._log, run.identity.cwd)
-        words.collectives = flight_recorder.progress(run, self._start.attempt, self._post.rank)
+        words.collectives = flight_recorder.progress(run, self._start.attempt, self._placement.rank)
         return words
 
     def _is_stopped(self) -> bool:

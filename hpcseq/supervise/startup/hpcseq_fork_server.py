@@ -27,7 +27,8 @@ import hpcseq_imports as imports
 from hpcseq_imports import Import
 
 VARIABLE = "HPCSEQ_STANDBY"
-# The import hooks rest on CPython's internals. Run tests/supervise/keeper/test_fork_server.py to add one.
+# The import hooks rest on CPython's internals.
+# Run tests/supervise/keeper/test_fork_server.py to add one.
 TESTED_VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
 _QUIET_S = 0.5  # of the rank's imports, before the standby competes with it for a core
 _STORE_S = 0.1
@@ -38,7 +39,7 @@ def begin(offer: dict[str, Any]) -> None:
     """Returns only in a rank: first in this process, and then in each fork of its standby."""
     if offer["skipped"] is None and os.getppid() != offer["keeper"]:
         return
-    standby, taint = Standby(offer), imports.Taint()
+    standby, taint = ForkServer(offer), imports.Taint()
     if not _is_tested_python():
         standby.leave()
         return
@@ -70,7 +71,7 @@ class Outcome(Enum):
     FORKABLE = auto()
 
 
-class Standby:
+class ForkServer:
     def __init__(self, offer: dict[str, Any]) -> None:
         self.first_environment = dict(os.environ)
         self._offer, self._skipped = offer, offer["skipped"] or []

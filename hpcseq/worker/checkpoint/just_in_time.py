@@ -13,14 +13,14 @@ import msgspec
 import torch
 
 from hpcseq.ipc import rank_state
-from hpcseq.ipc.heartbeat import Scratch
-from hpcseq.ipc.rank_state import Keepsakes
+from hpcseq.ipc.heartbeat import SharedMemoryFolder
+from hpcseq.ipc.rank_state import RankState
 from hpcseq.runs.checkpoints import LOOP_FILE, RankIndex
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
 from hpcseq.worker.checkpoint import per_rank, state
 from hpcseq.worker.checkpoint.step_snapshot import Boundary, Changed, Snapshot
-from hpcseq.worker.step_controller import NO_BEST, Pacer
+from hpcseq.worker.step_controller import NO_BEST, StepController
 from hpcseq.worker.warnings import warn
 
 _UPDATE_S = 2  # for an update that is under way to reach the end of its step
@@ -45,19 +45,24 @@ class Unknown(Exception):
     """Some rank's state at the step cannot be had. The message says why."""
 
 
-class Rescue:
+class JustInTimeCheckpoint:
     def __init__(
         self,
-        run: Run,
-        scratch: Scratch,
+        run: RunFolder,
+        scratch: SharedMemoryFolder,
         objects: Mapping[str, state.Stateful],
-        pacer: Pacer,
+        controller: StepController,
         own_state: Callable[[], dict[str, Any]],
     ) -> None:
-        self._run, self._scratch, self._pacer, self._own_state = run, scratch, pacer, own_state
+        self._run, self._scratch, self._controller, self._own_state = (
+            run,
+            scratch,
+            controller,
+            own_state,
+        )
         if any(map(per_rank.is_sharded, per_rank.parameters_of(objects))):
             raise ValueError("sharded parameters are not replicated; drop replicated=True")
-        self._objects, self._keepsakes = objects, Keepsakes(scratch.keepsakes)
+        self._objects, self._rank_state = objects, RankState(scratch.rank_state)
         # Held while the boundary moves or is being saved, so that no update begins meanwhile.
         self._gate = threading.Condition()
         self._boundary: Boundary | None = None
@@ -72,7 +77,7 @@ class Rescue:
         """A step has ended. Every rank calls it."""
         # Checkpoints hold no gradients, so a step that leaves some to the next is not whole.
         is_whole = not any(
-            self._updated_in.get(id(item)) != self._pacer.step and _has_gradients(item)
+            self._updated_in.get(id(item)) != self._controller.step and _has_gradients(item)
             for item in optimizers(self._objects)
         )
         boundary = self._boundary
@@ -81,7 +86,10 @@ class Rescue:
         with self._gate:
             self._boundary, self._is_updating = boundary, False
             if is_whole:
-                self._marked, self._pace = self._keep(boundary.snapshot), self._pacer.pace_so_far()
+                self._marked, self._pace = (
+                    self._keep(boundary.snapshot),
+                    self._controller.pace_so_far(),
+                )
             self._gate.notify()
         if self._steps % _COMPARE_EVERY == 0:
             self._compare(boundary.snapshot)
@@ -89,7 +97,7 @@ class Rescue:
 
     def _compare(self, snapshot: Snapshot) -> None:
         """Learn whether the ranks are alike, for the day that one is lost with its keepsakes."""
-        peers, (watched, copied, _) = self._pacer.peers, snapshot
+        peers, (watched, copied, _) = self._controller.peers, snapshot
         highest = peers.most(watched, -watched, copied, -copied)
         differ_in_watched, differ_in_copied = sum(highest[:2]) != 0, sum(highest[2:]) != 0
         self._has_differed |= differ_in_watched or differ_in_copied
@@ -101,7 +109,7 @@ class Rescue:
             )
 
     def _before_update(self, optimizer_id: int, *_: object) -> None:
-        self._updated_in[optimizer_id] = self._pacer.step
+        self._updated_in[optimizer_id] = self._controller.step
         if self._is_updating:
             return
         self._keep(None)
@@ -111,21 +119,21 @@ class Rescue:
             self._marked, self._is_updating = None, True
 
     def _keep(self, snapshot: Snapshot | None) -> Moment:
-        pacer = self._pacer
-        moment = Moment(pacer.step, snapshot is not None, self._own_state(), pacer.best)
+        controller = self._controller
+        moment = Moment(controller.step, snapshot is not None, self._own_state(), controller.best)
         if snapshot:
             if len(snapshot.copy) > _MAX_COPY_BYTES:
                 snapshot = snapshot._replace(copy=b"")
-            moment = moment._replace(snapshot=snapshot, metrics=pacer.unwritten_metrics())
-        self._keepsakes.add(msgspec.msgpack.encode(moment))
+            moment = moment._replace(snapshot=snapshot, metrics=controller.unwritten_metrics())
+        self._rank_state.add(msgspec.msgpack.encode(moment))
         return moment
 
     def save(self) -> None:
         """Needs neither the main thread nor a collective. The first rank to be able does it."""
-        staging, rank = context.staging_dir(self._run), self._pacer.peers.rank
+        staging, rank = context.staging_dir(self._run), self._controller.peers.rank
         with self._gate:
             self._gate.wait_for(lambda: not self._is_updating, _UPDATE_S)
-            rank_state.hand_in(self._scratch.keepsakes, staging, rank)
+            rank_state.publish(self._scratch.rank_state, staging, rank)
             if (marked := self._marked) and marked.step > self._run.checkpoints.last_step():
                 try:
                     self._save(marked, staging)
@@ -169,9 +177,12 @@ class Rescue:
 
     def _await_keepsakes(self, marked: Moment, staging: Path) -> list[list[Moment]]:
         """Each rank's last moments. One that was lost with its keeper has none."""
-        size, are_needed = self._pacer.peers.size, _is_individual(marked) or not self._seem_alike
+        size, are_needed = (
+            self._controller.peers.size,
+            _is_individual(marked) or not self._seem_alike,
+        )
         deadline = time.monotonic() + (_KEEPSAKES_S if are_needed else _OPTIONAL_KEEPSAKES_S)
-        while len(there := rank_state.ranks_handed_in(staging)) < size:
+        while len(there := rank_state.published_ranks(staging)) < size:
             if time.monotonic() > deadline:
                 break
             time.sleep(_POLL_S)
@@ -190,7 +201,7 @@ class Rescue:
         """
         if not _is_individual(marked):
             return [_at(marked, moments) or marked for moments in ranks]
-        mine, unknown = ranks[self._pacer.peers.rank], "some rank's own state there is unknown"
+        mine, unknown = ranks[self._controller.peers.rank], "some rank's own state there is unknown"
         if not (end := _at(marked, mine)):
             raise Unknown(unknown)
         alike = {each[:2] for each in mine if _differs_only_in_batches(each, end)}

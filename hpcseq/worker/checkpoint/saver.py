@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpcseq.runs import files
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
 from hpcseq.worker.emergency_save import leave_signals_to_the_main_thread
 from hpcseq.worker.group import Peers
@@ -34,7 +34,7 @@ Write = Callable[[Path], Remainder | None]
 class Saver:
     """Every rank makes the same calls."""
 
-    def __init__(self, run: Run, peers: Peers) -> None:
+    def __init__(self, run: RunFolder, peers: Peers) -> None:
         self._run, self._peers, self._policy = run, peers, context.config().checkpoint
         self._saved_at, self._stall_s, self._whole_s = time.monotonic(), 0.0, 0.0
         self._thread = futures.ThreadPoolExecutor(1, initializer=leave_signals_to_the_main_thread)
@@ -103,7 +103,7 @@ class Saver:
                     self._run.warnings.remove(context.attempt(), "cannot_save")
                 if error := _failure_of(self._run, prune):
                     warn(f"could not remove an old checkpoint: {error}")
-            self._whole_s = context.pulse().save_s = time.monotonic() - began
+            self._whole_s = context.heartbeat().save_s = time.monotonic() - began
 
         def succeeds(stage: Callable[[], None]) -> bool:
             if error := _failure_of(self._run, stage):
@@ -133,13 +133,13 @@ class Saver:
         return self._peers.any(self._has_failed)
 
 
-def survives(run: Run, write: Callable[[], None], what: str) -> None:
+def survives(run: RunFolder, write: Callable[[], None], what: str) -> None:
     """A full disk may clear, and the state in memory is the newest there is: warn, and train on."""
     if error := _failure_of(run, write):
         warn(f"could not write {what}: {error}")
 
 
-def _failure_of(run: Run, write: Callable[[], None]) -> OSError | None:
+def _failure_of(run: RunFolder, write: Callable[[], None]) -> OSError | None:
     try:
         write()
     except OSError as error:

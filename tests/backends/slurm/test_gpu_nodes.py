@@ -52,11 +52,11 @@ def test_a_rank_gets_its_gpus_share_of_the_poorest_node(asked, cpus):
 def test_the_share_yields_to_the_user_and_the_site(
     monkeypatch, own, has_default, most_accepted, cpus
 ):
-    def rehearse(asked):
+    def test_only(asked):
         if asked.get("cpus-per-task", 1) > most_accepted:
             raise SlurmError("Requested node configuration is not available")
 
-    monkeypatch.setattr(sbatch, "rehearse", rehearse)
+    monkeypatch.setattr(sbatch, "test_only", test_only)
     monkeypatch.setattr(Site, "ask", lambda _: Site([Node.parse("96 gpu:8")], has_default))
     assert sbatch.with_cpu_share(own, Resources(gpus_per_node=8)).get("cpus-per-task") == cpus
 

@@ -9,9 +9,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 
-run = Run(Path(sys.argv[1]))
+run = RunFolder(Path(sys.argv[1]))
 run.begin_attempt(1, 1, "old")
 staging = run.staging_dir(1)
 run.checkpoints.draft(10, staging).mkdir()

@@ -5,12 +5,12 @@ import os
 if "RANK" in os.environ:
     import faults
 
-    from hpcseq.worker.step_controller import Pacer
+    from hpcseq.worker.step_controller import StepController
 
-    end_step = Pacer.end_step
+    end_step = StepController.end_step
 
-    def faulty_end_step(pacer):
-        faults.strike(pacer.step, os.environ["FAULTS"].split())
-        return end_step(pacer)
+    def faulty_end_step(controller):
+        faults.strike(controller.step, os.environ["FAULTS"].split())
+        return end_step(controller)
 
-    Pacer.end_step = faulty_end_step
+    StepController.end_step = faulty_end_step

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Failure
 from hpcseq.supervise.coordinator import checkpoint_files, own_checkpoints
 from tests.harness import program, python, until
@@ -37,7 +37,7 @@ def kept(run):
 
 def test_a_program_that_starts_over_loses_no_checkpoint_and_its_owner_is_told(user):
     run = user.run(*python(SAVES_ALWAYS))
-    assert kept(Run(Path(run["dir"]))) == {"1/kept/cwd/out/ckpt.pt": "1000"}
+    assert kept(RunFolder(Path(run["dir"]))) == {"1/kept/cwd/out/ckpt.pt": "1000"}
     for command in ("status", "why"):
         said = user(command, run["id"]).stdout
         assert "seems to start over" in said
@@ -69,7 +69,7 @@ def test_with_restart_never_slurms_own_requeue_starts_nothing(slurm_user):
 @pytest.fixture
 def run(user):
     """A run whose first attempt began an hour ago, and has ended."""
-    run = Run(Path(user.run("--", "true", "out_dir=mine")["dir"]))
+    run = RunFolder(Path(user.run("--", "true", "out_dir=mine")["dir"]))
     first = run.attempt(1)
     first.started -= 3600
     (run.dir / "attempts/1/attempt.json").write_bytes(msgspec.json.encode(first))

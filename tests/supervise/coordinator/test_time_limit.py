@@ -14,19 +14,19 @@ from tests.harness import program, python, until
 ONE_MINUTE = ["cluster=slurm", "resources.time=1m"]
 ENDLESS_SAVE = """
 import os, pathlib, signal, time
-from hpcseq.runs.pulse import Duties, Pulse
-pulse = Pulse.open(pathlib.Path(os.environ["HPCSEQ_SCRATCH"], "pulse"))
+from hpcseq.ipc.heartbeat import Duties, Heartbeat
+heartbeat = Heartbeat.open(pathlib.Path(os.environ["HPCSEQ_SCRATCH"], "pulse"))
 if os.environ["HPCSEQ_ATTEMPT"] == "1":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    pulse.duties = Duties.AT_WORK
+    heartbeat.duties = Duties.AT_WORK
     time.sleep(1000)
 """
 SLOW_SAVE = """
 import os, pathlib, signal
-from hpcseq.runs.pulse import Pulse
+from hpcseq.ipc.heartbeat import Heartbeat
 if os.environ["HPCSEQ_ATTEMPT"] == "1":
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    Pulse.open(pathlib.Path(os.environ["HPCSEQ_SCRATCH"], "pulse")).save_s = 600
+    Heartbeat.open(pathlib.Path(os.environ["HPCSEQ_SCRATCH"], "pulse")).save_s = 600
     signal.sigwait([signal.SIGTERM])
     os.system("squeue -h -j $SLURM_JOB_ID -o %L >left")
 """

@@ -5,9 +5,9 @@ import pytest
 
 from hpcseq.backends.allocation import LocalAllocation
 from hpcseq.ipc import messages
-from hpcseq.runs.folder import Run
-from hpcseq.supervise.coordinator.worker_group import Gang
-from hpcseq.supervise.placement import Post
+from hpcseq.runs.folder import RunFolder
+from hpcseq.supervise.coordinator.worker_group import WorkerGroup
+from hpcseq.supervise.placement import Placement
 
 
 def line(message):
@@ -15,23 +15,23 @@ def line(message):
 
 
 def test_a_stranger_learns_and_changes_nothing_and_a_whole_gang_closes_its_port(tmp_path):
-    post = Post(Run(tmp_path), 1, LocalAllocation("a"), 0, 1, 0, 0, 0, 1, 1)
-    post.rendezvous_file.parent.mkdir(parents=True)
+    placement = Placement(RunFolder(tmp_path), 1, LocalAllocation("a"), 0, 1, 0, 0, 0, 1, 1)
+    placement.rendezvous_file.parent.mkdir(parents=True)
     cancel = line(messages.Signalled("SIGINT"))
 
     async def visit():
-        gang = Gang(post, patience_s=60)
-        await gang.open()
-        at = msgspec.json.decode(post.rendezvous_file.read_bytes(), type=messages.Rendezvous)
+        group = WorkerGroup(placement, patience_s=60)
+        await group.open()
+        at = msgspec.json.decode(placement.rendezvous_file.read_bytes(), type=messages.Rendezvous)
         for words in (line(messages.Hello("guess", 0, "x", 1)) + cancel, cancel, b"\xff\n"):
             reader, writer = await asyncio.open_connection(at.address, at.port)
             writer.write(words)
             assert await reader.read() == b""
             writer.close()
-        assert (gang.keepers, gang.signals) == ({}, [])
+        assert (group.keepers, group.signals) == ({}, [])
         _, writer = await asyncio.open_connection(at.address, at.port)
         writer.write(line(messages.Hello(at.secret, 0, "x", 1)))
-        await gang.until(lambda: gang.keepers)
+        await group.until(lambda: group.keepers)
         with pytest.raises(ConnectionRefusedError):
             await asyncio.open_connection(at.address, at.port)
         writer.close()

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from hpcseq.display import advice
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Decision, Failure
 from hpcseq.supervise.keeper import checks
 from tests.harness import SHORT
@@ -23,9 +23,9 @@ def test_a_write_that_fails_only_at_its_sync_is_found(tmp_path, monkeypatch, cod
     def fsync(_):
         raise OSError(code, os.strerror(code))
 
-    assert checks.room(Run(tmp_path)).level == "ok"
+    assert checks.room(RunFolder(tmp_path)).level == "ok"
     monkeypatch.setattr(os, "fsync", fsync)
-    found = checks.room(Run(tmp_path))
+    found = checks.room(RunFolder(tmp_path))
     assert found.level == level
     assert text in found.text
     assert list(tmp_path.iterdir()) == []
@@ -42,7 +42,7 @@ def test_a_write_that_fails_only_at_its_sync_is_found(tmp_path, monkeypatch, cod
 )
 def test_a_quota_and_a_lack_of_locks_get_their_own_advice(tmp_path, message, stack, tip):
     failure = Failure("exception", message, stack=stack)
-    assert tip in advice.for_failure(Run(tmp_path), 1, failure, Decision("fail", ""))
+    assert tip in advice.for_failure(RunFolder(tmp_path), 1, failure, Decision("fail", ""))
 
 
 def test_a_job_that_asked_for_gpus_does_not_fall_back_to_the_cpu(slurm_user):

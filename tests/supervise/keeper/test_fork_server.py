@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from tests.harness import keeper_of, program, python, until
 
 # To try other versions, list their interpreters in this variable. They need no package.
@@ -38,7 +38,7 @@ def printed(run, attempt):
 
 
 def were_warm(run):
-    return [attempt.ranks[0].warm for attempt in Run(Path(run["dir"])).attempts()]
+    return [attempt.ranks[0].warm for attempt in RunFolder(Path(run["dir"])).attempts()]
 
 
 @every_python

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from hpcseq.runs.checkpoints import OBJECTS_FILE
-from hpcseq.runs.folder import Run
+from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
 from hpcseq.worker.checkpoint import saver, state
 from hpcseq.worker.checkpoint.saver import Remainder, Saver
 from hpcseq.worker.checkpoint.writer import Writer
 from hpcseq.worker.group import Peers
-from hpcseq.worker.step_controller import Pacer
+from hpcseq.worker.step_controller import StepController
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.setenv("HPCSEQ_RUN_DIR", str(tmp_path))
-    return Run(tmp_path)
+    return RunFolder(tmp_path)
 
 
 def test_a_large_state_is_written_as_it_was_while_training_goes_on(run, monkeypatch):
@@ -60,20 +60,20 @@ def test_the_interval_follows_the_cost_of_a_save(run, monkeypatch, stall_s, writ
     assert not own.is_due(2)
     now[0] += 2
     assert own.is_due(3)
-    assert context.pulse().save_s == pytest.approx(stall_s + write_s)
+    assert context.heartbeat().save_s == pytest.approx(stall_s + write_s)
 
 
 def test_a_last_checkpoint_that_failed_in_the_background_is_written_again(run, monkeypatch):
-    monkeypatch.setattr(Pacer, "_is_taken", False)
-    pacer, outcomes = Pacer(Peers(), 0), [OSError("the disk is full"), None]
+    monkeypatch.setattr(StepController, "_is_taken", False)
+    controller, outcomes = StepController(Peers(), 0), [OSError("the disk is full"), None]
 
     def write():
         if error := outcomes.pop(0):
             raise error
 
-    pacer.start(1)
-    pacer.begin_step(1)
+    controller.start(1)
+    controller.begin_step(1)
     for is_last in (False, True):
-        pacer.save(lambda _: Remainder(write, is_large=True), is_last)
-    pacer.finish()
+        controller.save(lambda _: Remainder(write, is_large=True), is_last)
+    controller.finish()
     assert run.checkpoints.steps() == [1]
