@@ -20,6 +20,6 @@ def dump_file(run: RunFolder, attempt: int, backend: str, rank: int) -> Path:
     return Path(f"{dump_prefix(run, attempt, backend)}{rank}")
 
 
-def request_fifo(scratch: SharedMemoryFolder) -> Path:
+def request_fifo(shared: SharedMemoryFolder) -> Path:
     """The rank makes it, dumps when a byte arrives, and then removes it."""
-    return scratch.dir / "dump-collectives"
+    return shared.dir / "dump-collectives"

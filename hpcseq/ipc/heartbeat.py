@@ -32,12 +32,12 @@ class Phase(IntEnum):
         return Phase.FIRST_STEP <= self < Phase.FINISHING
 
 
-class Duties(IntEnum):
+class EmergencySaveState(IntEnum):
     """What a rank has to do before it may be killed, such as saving."""
 
     NONE = 0
-    WAITING = 1  # for the alarm
-    AT_WORK = 2
+    ARMED = 1  # a thread waits for the keeper's request
+    RUNNING = 2
 
 
 class SharedMemoryFolder(NamedTuple):
@@ -48,17 +48,17 @@ class SharedMemoryFolder(NamedTuple):
     @classmethod
     def create(cls) -> "SharedMemoryFolder":
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-        scratch = cls(Path(tempfile.mkdtemp(prefix="hpcseq-rank-", dir=memory)))
-        scratch.heartbeat.write_bytes(bytes(ctypes.sizeof(Heartbeat)))
-        os.mkfifo(scratch.alarm)
-        return scratch
+        shared = cls(Path(tempfile.mkdtemp(prefix="hpcseq-rank-", dir=memory)))
+        shared.heartbeat.write_bytes(bytes(ctypes.sizeof(Heartbeat)))
+        os.mkfifo(shared.emergency_save_fifo)
+        return shared
 
     @property
     def heartbeat(self) -> Path:
         return self.dir / "pulse"
 
     @property
-    def alarm(self) -> Path:
+    def emergency_save_fifo(self) -> Path:
         return self.dir / "alarm"
 
     @property
@@ -73,7 +73,7 @@ class Heartbeat(ctypes.Structure):
         ("raised", ctypes.c_bool),  # used by release 0.1 only
         ("stop", ctypes.c_bool),
         ("phase", ctypes.c_int8),
-        ("duties", ctypes.c_int8),
+        ("emergency_save", ctypes.c_int8),
         ("step", ctypes.c_int64),
         ("beats", ctypes.c_int64),
         ("note", ctypes.c_char * _NOTE_BYTES),

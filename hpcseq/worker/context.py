@@ -42,7 +42,7 @@ def staging_dir(run: RunFolder) -> Path:
     return run.unkept_staging_dir
 
 
-def scratch() -> SharedMemoryFolder | None:
+def shared_memory_folder() -> SharedMemoryFolder | None:
     """None with no keeper, or where a container hides its files."""
     folder = Path(os.environ.get(VARIABLE) or os.devnull)
     return SharedMemoryFolder(folder) if folder.is_dir() else None
@@ -50,5 +50,5 @@ def scratch() -> SharedMemoryFolder | None:
 
 @cache
 def heartbeat() -> Heartbeat:
-    shared = scratch()
+    shared = shared_memory_folder()
     return Heartbeat.open(shared.heartbeat) if shared else Heartbeat()

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from hpcseq.ipc.heartbeat import FROM_A_COLLECTIVE, Duties
+from hpcseq.ipc.heartbeat import FROM_A_COLLECTIVE, EmergencySaveState
 from hpcseq.worker import context, flight_recorder
 
 
@@ -19,10 +19,10 @@ class Alarm:
         flight_recorder.listen()
         if exit_watch := sys.modules.get("hpcseq_exit"):  # a keeper's sitecustomize imports it
             exit_watch.record.note_training()
-        if scratch := context.scratch():
-            bell = os.open(scratch.alarm, os.O_RDWR)
+        if shared := context.shared_memory_folder():
+            bell = os.open(shared.emergency_save_fifo, os.O_RDWR)
             threading.Thread(target=self._listen, args=[bell], daemon=True).start()
-            self._heartbeat.duties = Duties.WAITING
+            self._heartbeat.emergency_save = EmergencySaveState.ARMED
             atexit.register(self._at_exit)
 
     def _listen(self, bell: int) -> None:
@@ -40,13 +40,13 @@ class Alarm:
 
     def _do_duties(self) -> None:
         with self._lock:
-            self._heartbeat.duties = Duties.AT_WORK
+            self._heartbeat.emergency_save = EmergencySaveState.RUNNING
             faulthandler.cancel_dump_traceback_later()  # an exception's; the keeper has a deadline
             try:
                 while self.duties:
                     self.duties.pop(0)()
             finally:
-                self._heartbeat.duties = Duties.NONE
+                self._heartbeat.emergency_save = EmergencySaveState.NONE
 
 
 def leave_signals_to_the_main_thread() -> None:

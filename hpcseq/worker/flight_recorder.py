@@ -21,10 +21,10 @@ _DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 @cache
 def listen() -> None:
     """Start the thread that answers the keeper. Does nothing for a rank without peers or keeper."""
-    run, scratch = context.run(), context.scratch()
-    if run and scratch and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    run, shared = context.run(), context.shared_memory_folder()
+    if run and shared and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         with suppress(FileExistsError):  # another Python of this rank listens
-            os.mkfifo(fifo := flight_recorder.request_fifo(scratch))
+            os.mkfifo(fifo := flight_recorder.request_fifo(shared))
             arguments = [run, fifo, os.open(fifo, os.O_RDWR)]
             threading.Thread(target=_dump_on_request, args=arguments, daemon=True).start()
 

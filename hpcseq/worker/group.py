@@ -39,7 +39,7 @@ def join() -> torch.device:
             options |= {"store": store, "rank": 0, "world_size": 1}
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **options)
     heartbeat.enter(Phase.PREPARING)
-    if context.scratch() and dist.get_world_size() > 1:
+    if context.shared_memory_folder() and dist.get_world_size() > 1:
         waiting.watch(heartbeat)
     return device
 
@@ -55,9 +55,9 @@ class Peers:
         atexit.register(self._leave)
 
     def any(self, flag: bool) -> bool:
-        return bool(self.most(flag)[0])
+        return bool(self.all_reduce_max(flag)[0])
 
-    def most(self, *values: int) -> list[int]:
+    def all_reduce_max(self, *values: int) -> list[int]:
         """For each value, the highest that any rank has."""
         if self.size == 1:
             return list(values)
@@ -65,7 +65,7 @@ class Peers:
         dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
         return votes.tolist()
 
-    def flag_from_first(self, flag: bool) -> bool:
+    def broadcast_flag(self, flag: bool) -> bool:
         """Rank 0's flag, by one broadcast, which costs a fraction of a vote."""
         if self.size == 1:
             return flag
@@ -73,14 +73,14 @@ class Peers:
         dist.broadcast(box, src=0, group=self.group)
         return bool(box)
 
-    def from_first(self, value: Value) -> Value:
+    def broadcast(self, value: Value) -> Value:
         """Rank 0's value."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.group)
         return box[0]
 
-    def to_first(self, value: Any) -> list[Any]:
+    def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on rank 0."""
         if self.size == 1:
             return [value]

@@ -64,7 +64,7 @@ class Loop:
         self._persistent = loaders.PersistentWorkers()
         self._started_before: list[str] = []  # of those, at the checkpoint
         loader_workers.shield()
-        folder = self._peers.from_first(None if self._peers.rank else newest_checkpoint())
+        folder = self._peers.broadcast(None if self._peers.rank else newest_checkpoint())
         self._checkpoint: Path | None = folder
         self._controller = StepController(
             self._peers, int(folder.name) if folder else 0, takes_requests=True
@@ -77,10 +77,10 @@ class Loop:
             replicated
             and self._peers.size > 1
             and (run := context.run())
-            and (scratch := context.scratch())
+            and (shared := context.shared_memory_folder())
         ):
             self._rescue = JustInTimeCheckpoint(
-                run, scratch, objects, self._controller, self._own_state
+                run, shared, objects, self._controller, self._own_state
             )
             self._controller.alarm.duties.insert(0, self._rescue.save)
 
@@ -288,7 +288,7 @@ class Loop:
             position["loader_state"] = deepcopy(self._loader.state_dict())
         mine = self._own_state() | {"position": position}
         mine["is_accumulating"] = self._accumulation.is_under_way
-        own = {"ranks": self._peers.to_first(mine), "best": self._controller.best, "metrics": {}}
+        own = {"ranks": self._peers.gather(mine), "best": self._controller.best, "metrics": {}}
         return self._writer.begin(folder, own)
 
     def _restore(self, folder: Path) -> None:

@@ -154,7 +154,7 @@ class StepController:
             self._metrics.sync()
             self._record(pace)
 
-        self.best = self.peers.from_first(self.best)
+        self.best = self.peers.broadcast(self.best)
         replaces = self.step == self._saved_step
         is_saved = replaces and not (saver.has_failed() or self._has_changed)
         for pause_s in (0, *_LAST_SAVE_PAUSES_S) if is_last else (0,):
@@ -163,7 +163,7 @@ class StepController:
                 is_saved = saver.save(self.step, self.best[1], write, record, at_once, replaces)
         if is_saved:
             self._saved_step, self._has_changed = self.step, False
-        elif is_last and self.peers.from_first(not _keeper_knows_of_failed_save(self._run)):
+        elif is_last and self.peers.broadcast(not _keeper_knows_of_failed_save(self._run)):
             raise OSError(saver.failure or "could not write the last checkpoint")
         self._stepping_since = time.monotonic()
 
@@ -178,7 +178,7 @@ class StepController:
 
     def _is_vote_requested(self) -> bool:
         """Rank 0 tells the others, who cannot know whether it has scored this step."""
-        return self._takes_requests and self.peers.flag_from_first(self._wants_save)
+        return self._takes_requests and self.peers.broadcast_flag(self._wants_save)
 
     def _record(self, pace: Pace) -> None:
         if self._run and self.peers.rank == 0 and (attempt := context.attempt()):
@@ -191,7 +191,7 @@ class StepController:
                 "checkpoint; make each fold or stage a run of its own"
             )
         StepController._is_taken = True
-        expected = self.peers.from_first(run.checkpoints.last_step() or self.step)
+        expected = self.peers.broadcast(run.checkpoints.last_step() or self.step)
         if self.peers.any(self.step != expected):
             raise RuntimeError(
                 f"the run stands at step {expected}, but not every rank starts there; "

@@ -25,7 +25,7 @@ class StepSync:
         now, gap = time.monotonic(), 1
         if self._steps > _UNSETTLED_STEPS and self._peers.size > 1:
             gap = int(_EVERY_S * (self._steps - self._voted_after) / (now - self._voted_at))
-        *found, least_gap = self._peers.most(*flags, -min(gap, _MOST_STEPS))
+        *found, least_gap = self._peers.all_reduce_max(*flags, -min(gap, _MOST_STEPS))
         self._voted_at, self._voted_after = now, self._steps
         self._next_after = self._steps - least_gap
         return list(map(bool, found))

@@ -13,7 +13,7 @@ from hpcseq.config.schema import Config
 from hpcseq.diagnosis import exits, flight_recorder, log_parser
 from hpcseq.diagnosis.memory import OomWatch
 from hpcseq.ipc import heartbeat, messages, rank_state
-from hpcseq.ipc.heartbeat import Duties, Heartbeat, Phase, SharedMemoryFolder
+from hpcseq.ipc.heartbeat import EmergencySaveState, Heartbeat, Phase, SharedMemoryFolder
 from hpcseq.ipc.rank_end import ParsedLog
 from hpcseq.runs import unwritable
 from hpcseq.supervise.clock import TICK_S, AwakeClock
@@ -111,19 +111,23 @@ class RankProcess:
     async def let_save(self) -> None:
         """Raise the alarm, and wait until the rank has saved what it can, or for the deadline."""
         heartbeat, clock = self._heartbeat, AwakeClock()
-        if heartbeat.duties == Duties.WAITING:
-            with suppress(OSError), self._scratch.alarm.open("r+b", buffering=0) as bell:
+        if heartbeat.emergency_save == EmergencySaveState.ARMED:
+            with (
+                suppress(OSError),
+                self._scratch.emergency_save_fifo.open("r+b", buffering=0) as bell,
+            ):
                 bell.write(b"!")
         while (
-            heartbeat.duties == Duties.WAITING
+            heartbeat.emergency_save == EmergencySaveState.ARMED
             and clock.now() < _ANSWER_S
             and not self._is_stopped()
         ):
             await asyncio.sleep(_SAVING_POLL_S)
-        if heartbeat.duties == Duties.WAITING:
+        if heartbeat.emergency_save == EmergencySaveState.ARMED:
             await self._publish_rank_state()
         while (
-            heartbeat.duties == Duties.AT_WORK and clock.now() < self._config.checkpoint.deadline_s
+            heartbeat.emergency_save == EmergencySaveState.RUNNING
+            and clock.now() < self._config.checkpoint.deadline_s
         ):
             await asyncio.sleep(min(TICK_S, _SAVING_POLL_S + clock.now() / 50))
 
@@ -151,7 +155,7 @@ class RankProcess:
         """Wait for the rank's end, leave nothing of it running, and say how it ended."""
         _, status, usage = await asyncio.to_thread(os.wait4, self.pid, 0)
         code, self._has_exited = os.waitstatus_to_exitcode(status), True
-        if self._heartbeat.duties:
+        if self._heartbeat.emergency_save:
             await self._publish_rank_state()
         if self._was_aborted:  # whatever a wrapper script made of that
             code = -signal.SIGABRT

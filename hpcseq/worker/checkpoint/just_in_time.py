@@ -49,20 +49,20 @@ class JustInTimeCheckpoint:
     def __init__(
         self,
         run: RunFolder,
-        scratch: SharedMemoryFolder,
+        shared: SharedMemoryFolder,
         objects: Mapping[str, state.Stateful],
         controller: StepController,
         own_state: Callable[[], dict[str, Any]],
     ) -> None:
-        self._run, self._scratch, self._controller, self._own_state = (
+        self._run, self._shared, self._controller, self._own_state = (
             run,
-            scratch,
+            shared,
             controller,
             own_state,
         )
         if any(map(per_rank.is_sharded, per_rank.parameters_of(objects))):
             raise ValueError("sharded parameters are not replicated; drop replicated=True")
-        self._objects, self._rank_state = objects, RankState(scratch.rank_state)
+        self._objects, self._rank_state = objects, RankState(shared.rank_state)
         # Held while the boundary moves or is being saved, so that no update begins meanwhile.
         self._gate = threading.Condition()
         self._boundary: Boundary | None = None
@@ -98,7 +98,7 @@ class JustInTimeCheckpoint:
     def _compare(self, snapshot: Snapshot) -> None:
         """Learn whether the ranks are alike, for the day that one is lost with its keepsakes."""
         peers, (watched, copied, _) = self._controller.peers, snapshot
-        highest = peers.most(watched, -watched, copied, -copied)
+        highest = peers.all_reduce_max(watched, -watched, copied, -copied)
         differ_in_watched, differ_in_copied = sum(highest[:2]) != 0, sum(highest[2:]) != 0
         self._has_differed |= differ_in_watched or differ_in_copied
         if differ_in_watched and peers.rank == 0 and not self._has_warned:
@@ -133,7 +133,7 @@ class JustInTimeCheckpoint:
         staging, rank = context.staging_dir(self._run), self._controller.peers.rank
         with self._gate:
             self._gate.wait_for(lambda: not self._is_updating, _UPDATE_S)
-            rank_state.publish(self._scratch.rank_state, staging, rank)
+            rank_state.publish(self._shared.rank_state, staging, rank)
             if (marked := self._marked) and marked.step > self._run.checkpoints.last_step():
                 try:
                     self._save(marked, staging)

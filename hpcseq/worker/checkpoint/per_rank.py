@@ -45,10 +45,10 @@ def compare(
         for name, state in states.items()
     }
     index, firsts = None, {}
-    summaries = peers.to_first(mine)
+    summaries = peers.gather(mine)
     if peers.rank == 0 and (index := _index(summaries)):
         firsts = {name: digests.by_path(states.get(name)) for name in index.owners}
-    index, firsts = peers.from_first((index, firsts))
+    index, firsts = peers.broadcast((index, firsts))
     own = {}
     for name, owners in index.owners.items() if index and peers.rank else ():
         if owners[peers.rank] == peers.rank:

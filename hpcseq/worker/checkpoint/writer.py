@@ -42,7 +42,7 @@ class Writer:
         shards = state.shards_of(states)
         has_shards, has_large_own = bool(shards), False
         if index:  # one large rank sends all to the background, and rank 0 then needs a copy too
-            agreed = self._peers.most(is_large, has_shards, _is_large(own))
+            agreed = self._peers.all_reduce_max(is_large, has_shards, _is_large(own))
             is_large, has_shards, has_large_own = map(bool, agreed)
         if has_shards:
             named = {per_rank.shard_key(key, each, index): each for key, each in shards.items()}

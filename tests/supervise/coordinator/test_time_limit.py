@@ -14,11 +14,11 @@ from tests.harness import program, python, until
 ONE_MINUTE = ["cluster=slurm", "resources.time=1m"]
 ENDLESS_SAVE = """
 import os, pathlib, signal, time
-from hpcseq.ipc.heartbeat import Duties, Heartbeat
+from hpcseq.ipc.heartbeat import EmergencySaveState, Heartbeat
 heartbeat = Heartbeat.open(pathlib.Path(os.environ["HPCSEQ_SCRATCH"], "pulse"))
 if os.environ["HPCSEQ_ATTEMPT"] == "1":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    heartbeat.duties = Duties.AT_WORK
+    heartbeat.emergency_save = EmergencySaveState.RUNNING
     time.sleep(1000)
 """
 SLOW_SAVE = """
