@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpcseq.diagnosis import log_parser
+from hpcseq.diagnosis import log_parser, storage_errors
 from hpcseq.runs import unwritable
 from hpcseq.runs.records import Failure
 
@@ -29,8 +29,9 @@ def output(log: Path) -> str:
 def told_failure(job_output: str) -> Failure | None:
     """Return the failure that a job could only print: of its setup, or of writing its records."""
     if complaint := re.search(rf"(?m)^hpcseq: ({unwritable.COMPLAINT} .*)", job_output):
-        return Failure("exception", complaint[1])
+        code = storage_errors.code_of(complaint[1]) or "root_unwritable"
+        return Failure("exception", complaint[1], code=code)
     before, _, last_line = job_output.rpartition("\n")
     if not last_line.startswith(_FAILED):
         return None
-    return Failure("exception", last_line, output=before, key="cluster.setup")
+    return Failure("exception", last_line, output=before, key="cluster.setup", code="setup_failed")

@@ -17,8 +17,6 @@ from msgspec import Struct
 from hpcseq.ipc.rank_end import Exit, ParsedLog
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "busybox")
-CRASHED_LATE = "as Python shut down"
-KILLED_UNSEEN = "was killed, though the command around it exited"
 _CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _MAX_SCRIPT = 1 << 20
 _EPILOGUE_S = 10  # a script that goes on for longer after a Python has other work to do
@@ -191,8 +189,8 @@ def _killed(code: int, python: Python, words: ParsedLog) -> Exit:
     names |= {"Bus error": signal.SIGBUS, "Illegal instruction": signal.SIGILL}
     if signum := names.get(words.fatal):
         return Exit(-signum)
-    summary = f"{python.name} {KILLED_UNSEEN} with code {code}"
-    return Exit(-signal.SIGKILL, summary)
+    summary = f"{python.name} was killed, though the command around it exited with code {code}"
+    return Exit(-signal.SIGKILL, summary, "killed_under_wrapper")
 
 
 def _crash(code: int) -> signal.Signals | None:
@@ -214,12 +212,14 @@ def _after_its_end(crash: signal.Signals, python: Python, script: str) -> Exit:
     """Running it again would repeat all its work, and most likely the crash."""
     if python.status:
         return _exit_of(python.status, python)
-    died = f"{python.name} ran to its end, and died of {crash.name} {CRASHED_LATE}"
+    died = f"{python.name} ran to its end, and died of {crash.name} as Python shut down"
     if python.status is None:
-        return Exit(1, summary=f"{died}; its status is lost unless it exits through sys.exit")
+        summary = f"{died}; its status is lost unless it exits through sys.exit"
+        return Exit(1, summary, "crashed_at_shutdown")
     shells = _shells_around(python, script)
     if shells > 1 or (shells and not _is_last_command(python.name, script)):
-        return Exit(1, summary=f"{died}; that ended its script, which may have had more to do")
+        summary = f"{died}; that ended its script, which may have had more to do"
+        return Exit(1, summary, "crashed_at_shutdown")
     return Exit(0, warnings={"bad_exit": died})
 
 

@@ -106,6 +106,7 @@ def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = 
         stack=ended.words.dump,
         output=ended.words.output,
         peak_mb=ended.peak_mb,
+        code=ended.exit.failure_code if ended.exit else None,
     )
 
 
@@ -191,6 +192,8 @@ def _from_text(ended: Ended, text: str, otherwise: Failure) -> Failure | None:
         if line := next((line for line in text.split("\n") if pattern.search(line)), None):
             found = failure(ended, cause, line.strip(), otherwise.signal)
             found.stack, found.broken_host = otherwise.stack, pattern is _BROKEN_HARDWARE
+            if cause == "out_of_memory" and "CUDA" in line:
+                found.code = "gpu_memory"
             return found
     return None if is_victim else otherwise
 

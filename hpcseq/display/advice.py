@@ -1,18 +1,10 @@
 """What to try after a failure."""
 
-import re
-
-from hpcseq.diagnosis import exits
 from hpcseq.display import output
-from hpcseq.monitor import end_reason
 from hpcseq.runs import files, unwritable
 from hpcseq.runs.folder import RunFolder
-from hpcseq.runs.records import Cause, Decision, Failure
-from hpcseq.supervise.coordinator import finalize
-from hpcseq.supervise.keeper import checks
+from hpcseq.runs.records import Cause, Decision, Failure, FailureCode
 
-# ENOLCK, ENOSYS and Cray's ENOTSUPP, and filelock's words for ENOSYS.
-_NO_LOCKS = re.compile(r"(?i)errno\W+(37|38|524)\b|not appear to support flock")
 _BY_CAUSE: dict[Cause, str] = {
     "signal": "look in the innermost call for a native library that does not fit this node",
     "exception": "mend the error; if it comes and goes, add restart.on=[exception]",
@@ -27,40 +19,23 @@ _BY_CAUSE: dict[Cause, str] = {
     "preempted": "use a partition that preempts less, or save sooner with checkpoint.every",
     "time_limit": "raise resources.time, or restart.warn_before if saving takes long",
 }
+_FIND_THE_KILLER = (
+    "find what sends SIGKILL: a memory limit that leaves no trace, a watchdog or a person"
+)
+_BY_CODE: dict[FailureCode, str] = {
+    "root_unwritable": "check that the root is mounted writable, and its permissions",
+    "setup_failed": "fix that command, or end it with `|| true` if it may fail",
+    "parent_failed": "fix and resume the run that it comes after, and then this one",
+    "crashed_at_shutdown": "its results are most likely whole; "
+    "look for a native library that crashes on exit",
+    "killed_under_wrapper": _FIND_THE_KILLER,
+}
 
 
 def for_failure(run: RunFolder, attempt: int, failure: Failure, decision: Decision) -> str:
-    name, free_mb = output.handle(run), run.free_mb()
-    tip = None if failure.key else _BY_CAUSE.get(failure.cause)
-    if "quota exceeded" in failure.message.lower():
-        tip = (
-            f"your quota of bytes or files is used up, though the disk of {run.dir.parent} may "
-            "have room; see `quota -s` or `lfs quota`, and free some with `hpcseq clean`"
-        )
-    elif _NO_LOCKS.search(failure.message) and "lock" in (failure.stack + failure.message).lower():
-        tip = "this file system has no locks; point the library that locks to a local folder"
-    elif "out of inodes" in failure.message:
-        tip = f"delete files on the disk of {run.dir.parent}: it has no inodes left (see `df -i`)"
-    elif free_mb < checks.MIN_FREE_MB or "No space left" in failure.message:
-        tip = f"make room: the disk of {run.dir.parent} has {free_mb} MB free"
-    elif failure.message.startswith(unwritable.COMPLAINT):
-        tip = "check that the root is mounted writable, and its permissions"
-    elif failure.message.startswith("cluster.setup"):
-        tip = "mend that command, or end it with `|| true` if it may fail"
-    elif failure.message.startswith(end_reason.ORPHANED):
-        tip = "mend and resume the run that it comes after, and then this one"
-    elif exits.CRASHED_LATE in failure.message:
-        tip = "its results are most likely whole; look for a native library that crashes on exit"
-    elif failure.peer:
-        tip = f"if it recurs, report the network between {failure.host} and {failure.peer}"
-    elif failure.broken_host:
-        tip = f"report {failure.host} to its administrators"
-    elif failure.cause == "signal" and (
-        failure.signal == "SIGKILL" or exits.KILLED_UNSEEN in failure.message
-    ):
-        tip = "find what sends SIGKILL: a memory limit that leaves no trace, a watchdog or a person"
-    elif decision.reason.startswith(finalize.NO_NEXT_JOB):
-        tip = "ask the site to allow requeueing, or sbatch from inside a job"
+    """Return what to try, and the commands that show the output and resume the run."""
+    name = output.handle(run)
+    tip = _storage_tip(run, failure) or _tip(failure, decision)
     lines = [tip] if tip else []
     if failure.rank is not None and files.exists(run.log_file(attempt, failure.rank)):
         lines.append(f"all output: hpcseq logs {name} --rank {failure.rank} --attempt {attempt}")
@@ -71,3 +46,33 @@ def for_failure(run: RunFolder, attempt: int, failure: Failure, decision: Decisi
     elif submission and submission.code and failure.rank is not None:
         command += " --new-code"
     return "\n".join([*lines, f"to go on: {command}"])
+
+
+def _storage_tip(run: RunFolder, failure: Failure) -> str | None:
+    root, free_mb = run.dir.parent, run.free_mb()
+    if failure.code == "quota_exceeded":
+        return (
+            f"your quota of bytes or files is used up, though the disk of {root} may "
+            "have room; see `quota -s` or `lfs quota`, and free some with `hpcseq clean`"
+        )
+    if failure.code == "no_locks":
+        return "this file system has no locks; point the library that locks to a local folder"
+    if failure.code == "disk_full" and unwritable.is_out_of_inodes(root):
+        return f"delete files on the disk of {root}: it has no inodes left (see `df -i`)"
+    if failure.code == "disk_full" or free_mb < unwritable.MIN_FREE_MB:
+        return f"make room: the disk of {root} has {free_mb} MB free"
+    return None
+
+
+def _tip(failure: Failure, decision: Decision) -> str | None:
+    if failure.code in _BY_CODE:
+        return _BY_CODE[failure.code]
+    if failure.peer:
+        return f"if it recurs, report the network between {failure.host} and {failure.peer}"
+    if failure.broken_host:
+        return f"report {failure.host} to its administrators"
+    if failure.cause == "signal" and failure.signal == "SIGKILL":
+        return _FIND_THE_KILLER
+    if decision.code == "no_next_job":
+        return "ask the site to allow requeueing, or sbatch from inside a job"
+    return None if failure.key else _BY_CAUSE.get(failure.cause)

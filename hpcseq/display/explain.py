@@ -92,7 +92,7 @@ def _field(name: str, text: str) -> str:
 
 def full_message(status: Status, failure: Failure) -> str:
     may_be_memory = failure.cause == "out_of_memory" or failure.signal == "SIGKILL"
-    if not may_be_memory or "CUDA" in failure.message:
+    if not may_be_memory or failure.code == "gpu_memory":
         return failure.message
     resources = status.run.config().resources
     asked = f"resources.mem={resources.mem} a node" if resources.mem else "resources.mem is unset"

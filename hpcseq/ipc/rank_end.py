@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from hpcseq.runs.records import FailureCode
 from hpcseq.runs.warnings import Kind
 
 
@@ -33,6 +34,7 @@ class Exit(Struct, omit_defaults=True):
 
     code: int  # what its status would have been, had nothing hidden it
     summary: str = ""  # the cause, where the code does not give it
+    failure_code: FailureCode | None = None
     warnings: dict[Kind, str] = {}  # of a rank that counts as finished
     # Of the Python that the status comes from, if there is one:
     error: str = ""

@@ -9,7 +9,6 @@ from hpcseq.runs.records import Cause, Failure
 if TYPE_CHECKING:
     from hpcseq.monitor.status import Status
 
-ORPHANED = "it was to run after"
 CANCELLED = Failure("cancelled", "the run was cancelled")
 # What Slurm's last word, or its line in the job's output, says of a job that recorded nothing.
 _SLURM_CAUSES: dict[str, Cause] = {
@@ -46,7 +45,7 @@ def cause(status: "Status", slurm_state: str | None) -> Failure:
 def of_parent(run_id: str, submission: int, parent: "Status | None") -> Failure | None:
     """Of a run that waits for this submission of its parent, if that has come to nothing."""
     if parent is None or parent.submission is None:
-        return Failure("exit", f"{ORPHANED} {run_id}, which is gone or damaged")
+        return _parent_failed(run_id, "is gone or damaged")
     if parent.submission.number > submission:  # resumed since, but as another job
         attempts = [each for each in parent.run.attempts() if each.submission == submission]
         failure = attempts[-1].failure if attempts else None
@@ -56,11 +55,15 @@ def of_parent(run_id: str, submission: int, parent: "Status | None") -> Failure 
     else:
         return None
     reason = failure.first_line if failure else "it never started"
-    return Failure("exit", f"{ORPHANED} {run_id}, which did not complete: {reason}")
+    return _parent_failed(run_id, f"did not complete: {reason}")
 
 
 def of_deleted_parent(run_id: str) -> Failure:
-    return Failure("exit", f"{ORPHANED} {run_id}, which was deleted and started anew")
+    return _parent_failed(run_id, "was deleted and started anew")
+
+
+def _parent_failed(run_id: str, fate: str) -> Failure:
+    return Failure("exit", f"it was to run after {run_id}, which {fate}", code="parent_failed")
 
 
 def _of_job(status: "Status", job_id: str, state: str | None) -> Failure:

@@ -23,6 +23,18 @@ Cause = Literal[
     "time_limit",
     "cancelled",
 ]
+# What is known beyond the cause. Code branches on these, and never on a message's text.
+FailureCode = Literal[
+    "disk_full",
+    "quota_exceeded",
+    "no_locks",  # the file system has none
+    "root_unwritable",
+    "setup_failed",  # a command of `cluster.setup`
+    "parent_failed",  # a run that this one was to start after
+    "gpu_memory",  # it ran out, and not the host's
+    "crashed_at_shutdown",  # after the program's last line
+    "killed_under_wrapper",  # by a signal that the command around the program hid
+]
 Action = Literal["complete", "restart", "requeue", "fail", "cancel"]
 
 FINAL_STATES: dict[Action, State] = {
@@ -144,6 +156,7 @@ class Failure(Struct, omit_defaults=True):
     key: str | None = None  # the config key at fault
     victims: list[int] = []
     groups: list[StackGroup] = []
+    code: FailureCode | None = None
 
     @property
     def first_line(self) -> str:
@@ -155,6 +168,7 @@ class Decision(Struct, omit_defaults=True):
     reason: str
     delay_s: float = 0
     exclude: list[str] = []
+    code: Literal["no_next_job"] | None = None  # the scheduler refused the requeue that was due
 
 
 class Attempt(Struct):

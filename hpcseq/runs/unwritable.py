@@ -16,6 +16,7 @@ READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 TO_START = dict.fromkeys(FULL, 10.0) | dict.fromkeys(READ_ONLY, 120.0)
 TO_RECORD_AN_END = dict.fromkeys(FULL + READ_ONLY, 1800.0)  # or finished work would be run again
 COMPLAINT = "cannot write to the root"
+MIN_FREE_MB = 10  # with less, the root counts as full
 _PAUSE_S = 0.5
 
 
@@ -42,9 +43,14 @@ def retry(write: Callable[[], Result], patience_s: dict[int, float] = TO_START) 
 
 def reason(error: OSError, folder: Path) -> str:
     """Return the error's text. "No space left" misleads where it is inodes that ran out."""
+    if error.errno == errno.ENOSPC and is_out_of_inodes(folder):
+        return f"{error.strerror}: the file system is out of inodes"
+    return str(error.strerror)
+
+
+def is_out_of_inodes(folder: Path) -> bool:
     with suppress(OSError):
         usage = os.statvfs(folder)
         # A write that failed has given back the few inodes that it got.
-        if error.errno == errno.ENOSPC and usage.f_files and usage.f_favail < 16:
-            return f"{error.strerror}: the file system is out of inodes"
-    return str(error.strerror)
+        return bool(usage.f_files) and usage.f_favail < 16
+    return False

@@ -13,12 +13,12 @@ from hpcseq.backends.allocation import Allocation, Interruption
 from hpcseq.backends.slurm import requeueing
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.config.schema import Config
+from hpcseq.diagnosis import storage_errors
 from hpcseq.runs import metrics, snapshots, unwritable
 from hpcseq.runs.folder import RunFolder, Superseded
 from hpcseq.runs.records import FINAL_STATES, Attempt, Decision, Failure
 from hpcseq.supervise.coordinator import policy
 
-NO_NEXT_JOB = "Slurm neither requeued the job nor took a new one"
 _COLLECTIVE_TIMEOUT_S = 1800  # torch's longest by default
 _RETRY_AFTER_S = 5
 _LAUNCH_FAILED = re.compile(r"Task launch for \S+ failed on node (\S+): ")  # srun's words
@@ -74,6 +74,8 @@ def _decide(run: RunFolder, config: Config, attempt: Attempt, ended: float) -> D
     attempt.cannot_save = run.warnings.has(attempt.number, "cannot_save")
     if attempt.cannot_save and not attempt.failure:
         attempt.failure = _unsaved(run, attempt)
+    if failure := attempt.failure:
+        failure.code = storage_errors.code_of(failure.message, failure.stack) or failure.code
     attempt.decision = policy.decide([*earlier, attempt], config.restart)
     if attempt.decision.action != "restart":
         metrics.bookmark(run.metrics_file)
@@ -119,7 +121,8 @@ def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation) -> None:
             break
         except SlurmError as error:
             if not error.is_transient:
-                attempt.decision = Decision("fail", f"{NO_NEXT_JOB} ({error})")
+                reason = f"Slurm neither requeued the job nor took a new one ({error})"
+                attempt.decision = Decision("fail", reason, code="no_next_job")
                 break
         if run.cancel_requested(submission):
             break

@@ -17,7 +17,6 @@ from hpcseq.supervise.keeper import gpu_check
 from hpcseq.supervise.placement import Placement
 
 _PACKAGES = ("hpcseq", "numpy", "sentencepiece", "submitit", "torch")
-MIN_FREE_MB = 10
 _TRIAL_BYTES = 1 << 18
 _BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
 
@@ -80,7 +79,7 @@ def _room_soon(run: RunFolder) -> CheckResult:
     """Check for room, and wait a little if there is none."""
 
     def write() -> None:
-        if run.free_mb() < MIN_FREE_MB:
+        if run.free_mb() < unwritable.MIN_FREE_MB:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         _write_trial(run)
 
@@ -95,7 +94,7 @@ def room(run: RunFolder) -> CheckResult:
     """Check that the root takes data, by writing some: free space says nothing of a quota."""
     folder = run.dir
     try:
-        if (free_mb := run.free_mb()) < MIN_FREE_MB:
+        if (free_mb := run.free_mb()) < unwritable.MIN_FREE_MB:
             problem = f"only {free_mb} MB are free under {folder}"
             return CheckResult("error", f"{problem}; make room and resume")
         _write_trial(run)

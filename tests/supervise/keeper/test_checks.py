@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from hpcseq.diagnosis import storage_errors
 from hpcseq.display import advice
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Decision, Failure
@@ -42,6 +43,7 @@ def test_a_write_that_fails_only_at_its_sync_is_found(tmp_path, monkeypatch, cod
 )
 def test_a_quota_and_a_lack_of_locks_get_their_own_advice(tmp_path, message, stack, tip):
     failure = Failure("exception", message, stack=stack)
+    failure.code = storage_errors.code_of(message, stack)
     assert tip in advice.for_failure(RunFolder(tmp_path), 1, failure, Decision("fail", ""))
 
 
