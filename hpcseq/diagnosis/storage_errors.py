@@ -1,4 +1,4 @@
-"""Recognising a file system's error in a failure's text, whichever program or library printed it."""
+"""Recognising a file system's error in a failure's text, whichever program printed it."""
 
 import re
 
