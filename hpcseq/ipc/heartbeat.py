@@ -12,7 +12,6 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-VARIABLE = "HPCSEQ_SCRATCH"
 # A rank that raises such an error saves as a survivor, and its keeper may count it as a victim.
 FROM_A_COLLECTIVE = re.compile(r"gloo|nccl|c10d|TCPStore|Dist\w+Error", re.IGNORECASE)
 _NOTE_BYTES = 1000

@@ -6,20 +6,21 @@ from pathlib import Path
 
 from hpcseq.config import frozen
 from hpcseq.config.schema import Config
-from hpcseq.ipc.heartbeat import VARIABLE, Heartbeat, SharedMemoryFolder
+from hpcseq.ipc import variables
+from hpcseq.ipc.heartbeat import Heartbeat, SharedMemoryFolder
 from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
 
 
 def config() -> Config:
     """The run's frozen config."""
-    file = os.environ.get("HPCSEQ_CONFIG")
+    file = os.environ.get(variables.CONFIG)
     return frozen.load(Path(file)) if file else Config()
 
 
 def run() -> RunFolder | None:
     """None when the program was started by hand and given no folder: it then saves nothing."""
-    folder = os.environ.get("HPCSEQ_RUN_DIR")
+    folder = os.environ.get(variables.RUN_DIR)
     return RunFolder(Path(folder).absolute()) if folder else None
 
 
@@ -32,7 +33,7 @@ def published_before(name: str) -> bytes | None:
 
 def attempt() -> int:
     """0 with no keeper."""
-    return int(os.environ.get("HPCSEQ_ATTEMPT") or 0)
+    return int(os.environ.get(variables.ATTEMPT) or 0)
 
 
 def staging_dir(run: RunFolder) -> Path:
@@ -44,7 +45,7 @@ def staging_dir(run: RunFolder) -> Path:
 
 def shared_memory_folder() -> SharedMemoryFolder | None:
     """None with no keeper, or where a container hides its files."""
-    folder = Path(os.environ.get(VARIABLE) or os.devnull)
+    folder = Path(os.environ.get(variables.SHARED_MEMORY) or os.devnull)
     return SharedMemoryFolder(folder) if folder.is_dir() else None
 
 

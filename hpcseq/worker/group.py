@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from hpcseq.ipc import variables
 from hpcseq.ipc.heartbeat import Phase
 from hpcseq.worker import context, flight_recorder, loader_workers, waiting
 
@@ -23,7 +24,7 @@ def join() -> torch.device:
     flight_recorder.listen()  # the first collective may hang before there is a Loop
     loader_workers.shield()  # and a fork server may start before then
     # A keeper says how many GPUs the run was given. With none, stay off other people's.
-    gpus = os.environ.get("HPCSEQ_GPUS")
+    gpus = os.environ.get(variables.GPUS)
     device = torch.device("cpu")
     if int(gpus) if gpus else torch.cuda.is_available():
         if not torch.cuda.is_available():

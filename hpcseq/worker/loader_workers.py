@@ -7,8 +7,10 @@ from functools import cache
 
 from torch.utils.data._utils import signal_handling
 
+from hpcseq.ipc import variables
+
 # As in `supervise/startup/hpcseq_shield.py`.
-_VARIABLE, _THREAD = "HPCSEQ_SHIELDED_BY", "hpcseq-shield"
+_THREAD = "hpcseq-shield"
 
 
 @cache
@@ -20,7 +22,7 @@ def shield() -> None:
     """
     if not hasattr(signal, "sigwaitinfo"):
         return
-    os.environ.setdefault(_VARIABLE, str(os.getpid()))
+    os.environ.setdefault(variables.SHIELDED_BY, str(os.getpid()))
     set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
 
     def start_worker() -> None:

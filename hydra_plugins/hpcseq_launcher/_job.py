@@ -16,6 +16,7 @@ from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from hpcseq.ipc import variables
 from hpcseq.runs import files
 from hpcseq.runs.records import refuse_newer
 
@@ -41,8 +42,8 @@ def main(path: Path) -> None:
     setup_globals()
     HydraConfig.instance().set_config(config)
     result: JobReturn = run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context)
-    rank, attempt = int(os.environ["RANK"]), int(os.environ["HPCSEQ_ATTEMPT"])
-    file = result_file(Path(os.environ["HPCSEQ_RUN_DIR"]), attempt, rank)
+    rank, attempt = int(os.environ["RANK"]), int(os.environ[variables.ATTEMPT])
+    file = result_file(Path(os.environ[variables.RUN_DIR]), attempt, rank)
     if result.status == JobStatus.FAILED:
         with suppress(Exception):  # whatever is wrong with pickling it, the keeper must hear of it
             files.write(file, cloudpickle.dumps(result))

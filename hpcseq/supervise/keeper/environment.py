@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hpcseq.backends import device_masks
 from hpcseq.config.schema import Config
+from hpcseq.ipc import variables
 from hpcseq.ipc.flight_recorder import dump_prefix
 from hpcseq.ipc.messages import Start
 from hpcseq.runs import files
@@ -59,7 +60,7 @@ def folder(run: RunFolder, config: Config) -> str:
     return run.identity.cwd if run.identity.command or config.has_own_model else str(run.dir)
 
 
-def variables(
+def for_rank(
     placement: Placement, config: Config, start: Start, own_address: str
 ) -> dict[str, str]:
     run, cluster = placement.run, config.cluster
@@ -92,12 +93,12 @@ def variables(
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "PYTHONFAULTHANDLER": 1,
         "PYTHONPATH": os.pathsep.join(filter(None, (_STARTUP_DIR, own.get("PYTHONPATH")))),
-        "HPCSEQ_RUN_DIR": run.dir,
-        "HPCSEQ_ATTEMPT": start.attempt,
-        "HPCSEQ_CONFIG": run.config_file,
-        "HPCSEQ_GPUS": placement.gpus,
-        "HPCSEQ_STARTUP": _STARTUP_DIR,
-        "HPCSEQ_CODE": json.dumps(_code(run), default=str),
+        variables.RUN_DIR: run.dir,
+        variables.ATTEMPT: start.attempt,
+        variables.CONFIG: run.config_file,
+        variables.GPUS: placement.gpus,
+        variables.STARTUP_DIR: _STARTUP_DIR,
+        variables.CODE: json.dumps(_code(run), default=str),
         "PWD": folder(run, config),
     }
     merged = unless_set | own | always

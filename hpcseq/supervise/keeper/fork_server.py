@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-VARIABLE = "HPCSEQ_STANDBY"
+from hpcseq.ipc import variables
+
 _FORK_S = 120  # it may first have to import what the last rank did
 
 
@@ -41,7 +42,7 @@ class ForkServer:
         """For the environment of the first rank, which must also inherit `theirs`."""
         journal = f"/proc/{os.getpid()}/fd/{self._journal.fileno()}"
         offer = {"keeper": os.getpid(), "socket": self.theirs.fileno(), "journal": journal}
-        return {VARIABLE: json.dumps(offer | {"skipped": None})}
+        return {variables.FORK_SERVER: json.dumps(offer | {"skipped": None})}
 
     def pid(self) -> int | None:
         """None until it has come into being."""

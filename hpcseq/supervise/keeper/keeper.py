@@ -123,7 +123,7 @@ class Keeper:
         placement, config = self._placement, self._config
         files.refresh(placement.run.staging_dir(start.attempt))  # another host made it
         address = self._link.own_address if placement.node else start.reached_at
-        variables = environment.variables(placement, config, start, address)
+        variables = environment.for_rank(placement, config, start, address)
         findings = checks.before_attempt(placement, config.cluster)
         if placement.local_rank == 0:
             if self._of_prefix is None:

@@ -9,20 +9,20 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hpcseq.ipc import variables
 from hpcseq.runs.records import CheckResult
 
 NEEDED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-NEEDED_TO_SAVE = ("HPCSEQ_RUN_DIR", "HPCSEQ_ATTEMPT", "HPCSEQ_CONFIG")
-_MARK = "HPCSEQ_PROBE"
+NEEDED_TO_SAVE = (variables.RUN_DIR, variables.ATTEMPT, variables.CONFIG)
 _PROBE_S = 120
 
 
-def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> list[CheckResult]:
+def check(prefix: Sequence[str], env: Mapping[str, str], folder: str) -> list[CheckResult]:
     """Run `env` under the prefix. One that cannot run `env` at all gets no verdict."""
     if not prefix:
         return []
     program = Path(folder, prefix[0]) if "/" in prefix[0] else prefix[0]
-    if not shutil.which(program, path=variables.get("PATH")):
+    if not shutil.which(program, path=env.get("PATH")):
         text = f"cluster.prefix starts with {prefix[0]}, which is no program on this node"
         return [
             CheckResult(
@@ -31,8 +31,8 @@ def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> l
         ]
     try:
         printed = subprocess.run(
-            [*prefix, "env", f"{_MARK}=1", "env"],
-            env=variables,
+            [*prefix, "env", f"{variables.PREFIX_PROBE}=1", "env"],
+            env=env,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -43,7 +43,7 @@ def check(prefix: Sequence[str], variables: Mapping[str, str], folder: str) -> l
     except (OSError, subprocess.TimeoutExpired):
         return []
     seen = {line.partition("=")[0] for line in printed.splitlines()}
-    if _MARK not in seen:
+    if variables.PREFIX_PROBE not in seen:
         return []
     if missing := [name for name in (*NEEDED, *NEEDED_TO_SAVE) if name not in seen]:
         text = f"cluster.prefix ({shlex.join(prefix)}) hides {', '.join(missing)} from the rank"

@@ -12,7 +12,7 @@ import psutil
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis import exits, flight_recorder, log_parser
 from hpcseq.diagnosis.memory import OomWatch
-from hpcseq.ipc import heartbeat, messages, rank_state
+from hpcseq.ipc import messages, rank_state, variables
 from hpcseq.ipc.heartbeat import EmergencySaveState, Heartbeat, Phase, SharedMemoryFolder
 from hpcseq.ipc.rank_end import ParsedLog
 from hpcseq.runs import unwritable
@@ -52,14 +52,14 @@ class RankProcess:
         self._heartbeat = Heartbeat.open(self._scratch.heartbeat)
         self._tree = ProcessTree(self._scratch.dir, starter.fork_server_pid)
 
-    async def start(self, variables: dict[str, str], warnings: list[str]) -> None:
-        variables = variables | {heartbeat.VARIABLE: str(self._scratch.dir)}
+    async def start(self, env: dict[str, str], warnings: list[str]) -> None:
+        env = env | {variables.SHARED_MEMORY: str(self._scratch.dir)}
         if (signum := self._config.restart.stop_signum) != signal.SIGTERM:
-            variables["HPCSEQ_STOP_SIGNAL"] = str(signum.value)  # for `startup/hpcseq_shield.py`
+            env[variables.STOP_SIGNAL] = str(signum.value)  # for `startup/hpcseq_shield.py`
         first_lines = "".join(f"hpcseq: warning: {text}\n" for text in warnings)
         try:
             await asyncio.to_thread(unwritable.retry, lambda: self._log.write_text(first_lines))
-            self.pid = await self._starter.start(variables, self._log)
+            self.pid = await self._starter.start(env, self._log)
         except OSError:
             self._tree.dismiss_guard()
             raise
