@@ -39,11 +39,11 @@ def _standstill(
     groups = _grouped(standing)
     left = [ended for ended in endings if ended.code == 0]
     stopped = [ended for ended in standing if ended.stopped]
-    recorded = align({ended.rank: ended.words.collectives for ended in endings})
+    recorded = align({ended.rank: ended.log.collectives for ended in endings})
     absent = [ended for ended in standing if ended.rank in recorded.absent]
     idle = [ended for ended in standing if ended.rank not in recorded.waiting]
     if on_gpus and len(endings) > 1:
-        suspects = [ended for ended in idle if _WAITS_ON_THE_HOST.search(ended.words.dump)]
+        suspects = [ended for ended in idle if _WAITS_ON_THE_HOST.search(ended.log.dump)]
     else:
         suspects = idle or standing
     has_witnesses = bool(victims) or len(suspects) < len(standing)
@@ -60,11 +60,11 @@ def _standstill(
     elif left:
         message = f"rank {left[0].rank} exited with code 0 while the others waited for it"
         found = failure(left[0], "hang", message)
-    elif victims and not (standing and _TIMED_OUT in victims[0].words.abort_reason):
-        words = victims[0].words
-        seen = (words.errors or words.output.split("\n"))[-1].partition("\n")[0]
+    elif victims and not (standing and _TIMED_OUT in victims[0].log.abort_reason):
+        log = victims[0].log
+        seen = (log.errors or log.output.split("\n"))[-1].partition("\n")[0]
         found = Failure("network", f"the ranks lost touch, and none failed first: {seen}")
-        found.stack, found.step = words.traceback or words.dump, victims[0].step
+        found.stack, found.step = log.traceback or log.dump, victims[0].step
     else:
         unfinished = f"; {recorded.unfinished} never finished" if recorded.unfinished else ""
         summary = hang or "a collective timed out"
@@ -89,11 +89,11 @@ def _grouped(standing: Sequence[Ended]) -> list[StackGroup]:
     """Ranks by their stacks, the rarest first."""
     ranks: dict[str, list[int]] = {}
     for ended in standing:
-        ranks.setdefault(ended.words.dump, []).append(ended.rank)
+        ranks.setdefault(ended.log.dump, []).append(ended.rank)
     groups = [StackGroup(members, stack) for stack, members in ranks.items()]
     return sorted(groups, key=lambda group: len(group.ranks))
 
 
 def _is_waiting(ended: Ended) -> bool:
-    innermost = ended.words.dump.rpartition('  File "')[2]
+    innermost = ended.log.dump.rpartition('  File "')[2]
     return bool(_WAITS_FOR_PEERS.search(innermost))

@@ -74,7 +74,7 @@ def read(folder: Path, leader: int, running: Collection[int]) -> list[Python]:
 
 
 def interpret(
-    code: int, pythons: Sequence[Python], words: ParsedLog, now: float, script: str = ""
+    code: int, pythons: Sequence[Python], log: ParsedLog, now: float, script: str = ""
 ) -> Exit:
     """Correct the status of a rank that ended by itself. `script` is its shell script's text."""
     # A status below zero is the wrapper's own death, and hides nothing.
@@ -83,14 +83,14 @@ def interpret(
         wrapped = [each for each in wrapped if each.trains or _may_be_hidden(each, script)]
     for python in wrapped:
         if python.was_killed and _was_needed(python, pythons, script):
-            return _killed(code, python, words)
+            return _killed(code, python, log)
         is_allowed = not (code or python.trains) and _is_allowed_to_fail(python, script)
         if python.status and not is_allowed and _ended_the_work(python, pythons, now):
             return _failed(code, python.status, python)
         if python.trains and python.is_running and python.ended is None and not code:
             return Exit(1, summary=f"its script ended while {python.name} was still training")
     last = next((python for python in reversed(pythons) if not python.nested), None)
-    if last and (crash := _crash(code)) and _crashed_on_its_way_out(code, last, words, script):
+    if last and (crash := _crash(code)) and _crashed_on_its_way_out(code, last, log, script):
         return _after_its_end(crash, last, script)
     if not code:
         ignored = _ignored_failure(wrapped)
@@ -98,7 +98,7 @@ def interpret(
     if last and not last.parents:
         return _exit_of(code, last)
     # A probe's traceback may be long past when its script exits with the same code.
-    if last and last.status == code and (words.is_recent or not last.is_inline):
+    if last and last.status == code and (log.is_recent or not last.is_inline):
         return _exit_of(code, last)
     return Exit(code)
 
@@ -181,13 +181,13 @@ def _failed(code: int, status: int, python: Python) -> Exit:
     return found
 
 
-def _killed(code: int, python: Python, words: ParsedLog) -> Exit:
+def _killed(code: int, python: Python, log: ParsedLog) -> Exit:
     if 128 < code < 160:  # the script passed the signal on
         return Exit(code)
     # faulthandler has words of its own for these.
     names = {"Segmentation fault": signal.SIGSEGV, "Aborted": signal.SIGABRT}
     names |= {"Bus error": signal.SIGBUS, "Illegal instruction": signal.SIGILL}
-    if signum := names.get(words.fatal):
+    if signum := names.get(log.fatal):
         return Exit(-signum)
     summary = f"{python.name} was killed, though the command around it exited with code {code}"
     return Exit(-signal.SIGKILL, summary, "killed_under_wrapper")
@@ -197,15 +197,15 @@ def _crash(code: int) -> signal.Signals | None:
     return next((signum for signum in _CRASHES if code in (-signum, 128 + signum)), None)
 
 
-def _crashed_on_its_way_out(code: int, python: Python, words: ParsedLog, script: str) -> bool:
+def _crashed_on_its_way_out(code: int, python: Python, log: ParsedLog, script: str) -> bool:
     if python.ended is None or python.has_children or python.status == code:
         return False
     # A shell reports its command's signal as 128 + n, where `timeout` dies of the same.
     if not _shells_around(python, script if code > 0 else ""):
         return True
     # A later command may have crashed. bash names the process, and faulthandler only a Python.
-    is_named = f" {python.pid} " in words.output.rpartition("\n")[2]
-    return code > 0 and (is_named or bool(words.fatal))
+    is_named = f" {python.pid} " in log.output.rpartition("\n")[2]
+    return code > 0 and (is_named or bool(log.fatal))
 
 
 def _after_its_end(crash: signal.Signals, python: Python, script: str) -> Exit:

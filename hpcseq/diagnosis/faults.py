@@ -67,9 +67,9 @@ _SIGNAL_NAMES = {signal.strsignal(signum): signum.name for signum in signal.Sign
 
 def own_fault(ended: Ended) -> Failure | None:
     """None for a rank that finished, was only stopped by its keeper, or fell with a peer."""
-    if ended.refusal:
-        return ended.refusal
-    words, signal_name = ended.words, _signal_name(ended.code)
+    if ended.start_failure:
+        return ended.start_failure
+    log, signal_name = ended.log, _signal_name(ended.code)
     if ended.code == 0 or ended.followed:
         return None
     if _was_ended_by_exception(ended, signal_name):
@@ -78,7 +78,7 @@ def own_fault(ended: Ended) -> Failure | None:
         return None
     known = ended.exit.summary if ended.exit else ""
     if signal_name is None:
-        last_line = words.output.rpartition("\n")[2]
+        last_line = log.output.rpartition("\n")[2]
         summary = f"exited with code {ended.code}" + (f": {last_line}" if last_line else "")
         return _from_text(ended, last_line, failure(ended, "exit", known or summary))
     died = failure(ended, "signal", f"killed by {signal_name}", signal_name)
@@ -86,11 +86,11 @@ def own_fault(ended: Ended) -> Failure | None:
         died = failure(ended, "signal", known)
     if signal_name == "SIGKILL" and ended.oom_killed:
         return failure(ended, "out_of_memory", "killed by the out-of-memory killer", signal_name)
-    if signal_name == "SIGABRT" and words.abort_reason:
-        return _from_text(ended, words.abort_reason, died)
+    if signal_name == "SIGABRT" and log.abort_reason:
+        return _from_text(ended, log.abort_reason, died)
     # Any other error in the last lines may have been handled, but a device's cannot be.
-    device = _BROKEN_HARDWARE.search(words.output) or _DEVICE_FAULT.search(words.output)
-    return _from_text(ended, words.output, died) if device else died
+    device = _BROKEN_HARDWARE.search(log.output) or _DEVICE_FAULT.search(log.output)
+    return _from_text(ended, log.output, died) if device else died
 
 
 def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = None) -> Failure:
@@ -103,8 +103,8 @@ def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = 
         signal=signal_name,
         step=ended.step,
         note=ended.note,
-        stack=ended.words.dump,
-        output=ended.words.output,
+        stack=ended.log.dump,
+        output=ended.log.output,
         peak_mb=ended.peak_mb,
         code=ended.exit.failure_code if ended.exit else None,
     )
@@ -112,44 +112,44 @@ def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = 
 
 def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
     """Whether an exception is the cause. The last one in the log may have been handled."""
-    words, exit = ended.words, ended.exit
+    log, exit = ended.log, ended.exit
     # After an exception the interpreter may still crash, or hang and be aborted, on its way out.
-    was_leaving = not words.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or words.fatal)
+    was_leaving = not log.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or log.fatal)
     if signal_name and not was_leaving:
         return False
     if exit and exit.raised:
         return True
-    if not (words.errors and words.is_recent):
+    if not (log.errors and log.is_recent):
         return False
-    if not exit or _is_logged(exit.error, words):
+    if not exit or _is_logged(exit.error, log):
         return True
     if signal_name or exit.gave_reason or exit.summary:
         return False
     # The program left its handler before it exited, so only the text can tell.
-    error = words.errors[-1]
+    error = log.errors[-1]
     is_last_word = ended.code == 1 and "\n" not in error
     return is_last_word or any(pattern.search(error) for pattern in _HARDLY_HANDLED)
 
 
-def _is_logged(recorded: str, words: ParsedLog) -> bool:
+def _is_logged(recorded: str, log: ParsedLog) -> bool:
     """Whether the log ends with the exception that the rank's Python recorded."""
     name = recorded.partition(":")[0]
-    return bool(name) and any(name in error for error in words.errors)
+    return bool(name) and any(name in error for error in log.errors)
 
 
 def _from_exception(ended: Ended) -> Failure | None:
     exit = ended.exit
-    if exit and exit.raised and not _is_logged(exit.error, ended.words):  # printed elsewhere
-        ended = replace(ended, words=replace(ended.words, errors=[exit.error], traceback=""))
-    words = ended.words
-    raised = failure(ended, "exception", words.errors[-1])
-    raised.stack = words.traceback
+    if exit and exit.raised and not _is_logged(exit.error, ended.log):  # printed elsewhere
+        ended = replace(ended, log=replace(ended.log, errors=[exit.error], traceback=""))
+    log = ended.log
+    raised = failure(ended, "exception", log.errors[-1])
+    raised.stack = log.traceback
     # The last exception may only be the clean-up's, failing after the first.
-    for error in words.errors:
+    for error in log.errors:
         found = _from_dead_worker(ended, error, raised) or _from_text(ended, error, raised)
         if found is not raised:
-            if found is None and error is not words.errors[0]:
-                raised.message = words.errors[0]
+            if found is None and error is not log.errors[0]:
+                raised.message = log.errors[0]
                 return raised
             return found
     return raised
@@ -157,20 +157,20 @@ def _from_exception(ended: Ended) -> Failure | None:
 
 def _from_dead_worker(ended: Ended, error: str, raised: Failure) -> Failure | None:
     """The death of a process under the rank, which the rank hears of only through a pipe."""
-    words = ended.words
-    loader = _LOADER_WORKER.search("\n".join(words.errors))
-    in_pipe = _CHILD_PIPE.match(error) and "/connection.py" in words.traceback
+    log = ended.log
+    loader = _LOADER_WORKER.search("\n".join(log.errors))
+    in_pipe = _CHILD_PIPE.match(error) and "/connection.py" in log.traceback
     if not (loader or in_pipe or "BrokenProcessPool" in error):
         return None
-    if words.worker_error and not (loader or words.fatal):
-        own = failure(ended, "exception", f"in a worker process: {words.worker_error}")
-        own.stack = words.worker_traceback
-        return _from_text(ended, words.worker_error, own) or own
-    description = (loader and loader[2]) or words.fatal
+    if log.worker_error and not (loader or log.fatal):
+        own = failure(ended, "exception", f"in a worker process: {log.worker_error}")
+        own.stack = log.worker_traceback
+        return _from_text(ended, log.worker_error, own) or own
+    description = (loader and loader[2]) or log.fatal
     name = _SIGNAL_NAMES.get(description.strip())
     kind = (
         "a data-loader worker"
-        if loader or "/dataloader.py" in words.traceback
+        if loader or "/dataloader.py" in log.traceback
         else "a worker process"
     )
     if ended.oom_killed and name in (None, "SIGKILL"):

@@ -16,7 +16,7 @@ _STOPPED_S = 30
 _OUTSIDE_STEPS_FACTOR, _OUTSIDE_STEPS_FLOOR_S = 5, 30
 
 
-class HangWatch:
+class HangDetector:
     def __init__(self, hang_after_s: float | None, now: float, earlier_hangs: int = 0) -> None:
         self._hang_after_s = hang_after_s
         self._signs: dict[int, tuple[int, int]] = {}

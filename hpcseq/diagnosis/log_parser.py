@@ -26,30 +26,30 @@ _NOISE = re.compile(rf"\s|$|frame #|{_LOG_LINE.pattern}")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
-def read(log: Path, cwd: str = ".") -> ParsedLog:
-    words = ParsedLog()
+def read(path: Path, cwd: str = ".") -> ParsedLog:
+    log = ParsedLog()
     try:
-        with log.open("rb") as file:
+        with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             tail = _text(file, size - 2 * _BLOCK, size)
-            _read_exception(file, size, words)
+            _read_exception(file, size, log)
     except OSError:
-        return words
+        return log
     if _FATAL in tail:
         tail, _, dump = tail.rpartition(_FATAL)
-        _read_dump(dump, cwd, words)
+        _read_dump(dump, cwd, log)
     if (at := tail.rfind("what():")) >= 0:  # a native stack of any length follows it
-        words.abort_reason = _shortened(tail[at:].split("\n")[:_MAX_LINES])
+        log.abort_reason = _shortened(tail[at:].split("\n")[:_MAX_LINES])
     lines = tail.rstrip().split("\n")[-_MAX_LINES:]
-    words.output = _shortened([line.rstrip("\r").rpartition("\r")[2] for line in lines])
+    log.output = _shortened([line.rstrip("\r").rpartition("\r")[2] for line in lines])
     # A syntax error in the main script comes with no heading.
-    if not words.errors and re.match(r"(Syntax|Indentation|Tab)Error: ", lines[-1]):
-        words.errors, words.traceback = [_shortened(lines[-1:])], _shortened(lines[-4:-1])
-        words.is_recent = True
-    return words
+    if not log.errors and re.match(r"(Syntax|Indentation|Tab)Error: ", lines[-1]):
+        log.errors, log.traceback = [_shortened(lines[-1:])], _shortened(lines[-4:-1])
+        log.is_recent = True
+    return log
 
 
-def _read_exception(file: BinaryIO, size: int, words: ParsedLog) -> None:
+def _read_exception(file: BinaryIO, size: int, log: ParsedLog) -> None:
     end, is_chained = size, True
     for start in islice(_tracebacks_from_last(file, size), _MAX_TRACEBACKS):
         before = _text(file, start - 1000, start)
@@ -62,15 +62,15 @@ def _read_exception(file: BinaryIO, size: int, words: ParsedLog) -> None:
         message = takewhile(lambda line: not _LOG_LINE.match(line), after[:_MAX_LINES])
         error, traceback = _shortened(message).strip(), _shortened(frames[-3 * _MAX_FRAMES :])
         if _IN_WORKER.search(before):
-            words.worker_error, words.worker_traceback = error.partition("\n")[0], traceback
+            log.worker_error, log.worker_traceback = error.partition("\n")[0], traceback
         elif not is_chained:
             return
         else:
-            if not words.errors:
+            if not log.errors:
                 printed = sum(not _NOISE.match(line) for line in after)
-                words.traceback = traceback
-                words.is_recent = printed <= 2 * _MAX_LINES and end - start < _BLOCK
-            words.errors.insert(0, error)
+                log.traceback = traceback
+                log.is_recent = printed <= 2 * _MAX_LINES and end - start < _BLOCK
+            log.errors.insert(0, error)
             is_chained = bool(_CHAIN.search(before))
         end = start
 
@@ -85,13 +85,13 @@ def _tracebacks_from_last(file: BinaryIO, size: int) -> Iterator[int]:
             yield start + at
 
 
-def _read_dump(dump: str, cwd: str, words: ParsedLog) -> None:
-    words.fatal = dump.partition("\n")[0][:_MAX_LINE]
+def _read_dump(dump: str, cwd: str, log: ParsedLog) -> None:
+    log.fatal = dump.partition("\n")[0][:_MAX_LINE]
     threads = re.findall(r"^((?:Current thread|Thread|Stack) [0(].*\n(?:  .*\n)*)", dump, re.M)
     if not threads:
         return
     main = threads[-1]
-    words.in_main = bool(re.search(r" in <module>$|^  \.\.\.$", main, re.MULTILINE))
+    log.in_main = bool(re.search(r" in <module>$|^  \.\.\.$", main, re.MULTILINE))
     faulting = next((thread for thread in threads if thread.startswith("Current")), main)
     lines = []
     for path, number, function in reversed(_FRAME.findall(faulting)[:_MAX_FRAMES]):
@@ -99,7 +99,7 @@ def _read_dump(dump: str, cwd: str, words: ParsedLog) -> None:
         if source := linecache.getline(str(Path(cwd, path)), int(number)).strip():
             lines.append(f"    {source}")
     linecache.clearcache()
-    words.dump = _shortened(lines)
+    log.dump = _shortened(lines)
 
 
 def _text(file: BinaryIO, start: int, end: int) -> str:

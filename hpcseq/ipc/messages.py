@@ -64,7 +64,7 @@ class Ended(Message):
     rank: int
     host: str
     code: int  # minus the signal's number for death by signal
-    refusal: Failure | None = None  # why the rank was never started
+    start_failure: Failure | None = None  # why the rank was never started
     killed: bool = False  # by its keeper
     stopped: bool = False  # by SIGSTOP, when its keeper killed it
     followed: bool = False  # it stopped only because another rank was told to
@@ -74,7 +74,7 @@ class Ended(Message):
     step: int | None = None
     note: str = ""
     peak_mb: int | None = None
-    words: ParsedLog = msgspec.field(default_factory=ParsedLog)
+    log: ParsedLog = msgspec.field(default_factory=ParsedLog)
 
 
 # From the coordinator

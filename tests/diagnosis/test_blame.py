@@ -7,7 +7,7 @@ import pytest
 
 from hpcseq.diagnosis import log_parser
 from hpcseq.diagnosis.blame import blame
-from hpcseq.diagnosis.memory import OomWatch
+from hpcseq.diagnosis.oom import OomDetector
 from hpcseq.ipc.messages import Ended
 from hpcseq.ipc.rank_end import GroupProgress
 
@@ -35,7 +35,7 @@ def dump(file="train.py", fatal="Aborted", function="<module>"):
 def ended(tmp_path):
     def build(rank, code, log="", **details):
         (tmp_path / "log").write_text(log)
-        return Ended(rank, f"n{rank}", code, words=log_parser.read(tmp_path / "log"), **details)
+        return Ended(rank, f"n{rank}", code, log=log_parser.read(tmp_path / "log"), **details)
 
     return build
 
@@ -129,7 +129,7 @@ def hung(ended, tmp_path):
             function = "_try_get_data" if "queue" in line else "<module>"
             log = dump(tmp_path / line, function=function)
             endings.append(ended(rank, -signal.SIGABRT, log, killed=True))
-            endings[-1].words.collectives = groups or []
+            endings[-1].log.collectives = groups or []
         return endings
 
     return build
@@ -208,7 +208,7 @@ def test_after_a_timeout_on_gpus_the_last_rank_alive_is_not_blamed_for_that(
     ended, hung, recorded, rank
 ):
     victim = ended(1, -signal.SIGABRT, WATCHDOG + dump())
-    victim.words.collectives = [waits(7)]
+    victim.log.collectives = [waits(7)]
     found = blame([victim, *hung(["float(loss)"], [recorded])], on_gpus=True)
     assert (found.cause, found.rank, found.victims) == ("hang", rank, [1])
 
@@ -275,7 +275,7 @@ def test_a_sigkill_is_out_of_memory_only_with_the_kernels_word(ended, tmp_path, 
     for name, text in [("proc/self/cgroup", cgroup), (counter, "oom_kill_disable 0\noom_kill 4\n")]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    watch = OomWatch(tmp_path)
+    watch = OomDetector(tmp_path)
     assert blame([ended(0, -9, oom_killed=watch.has_killed())]).cause == "signal"
     (tmp_path / counter).write_text("oom_kill 5\n")
     assert blame([ended(0, -9, oom_killed=watch.has_killed())]).cause == "out_of_memory"

@@ -74,7 +74,7 @@ def end_of(tmp_path):
         code, words = shell.wait(), log_parser.read(tmp_path / "log")
         pythons = exits.read(tmp_path, shell.pid, running=())
         found = exits.interpret(code, pythons, words, time.monotonic(), script)
-        failure = blame([Ended(0, "n0", found.code, words=words, exit=found)])
+        failure = blame([Ended(0, "n0", found.code, log=words, exit=found)])
         return failure and f"{failure.cause}: {failure.message}", list(found.warnings)
 
     return run

@@ -1,6 +1,6 @@
 import pytest
 
-from hpcseq.diagnosis.hangs import HangWatch
+from hpcseq.diagnosis.hangs import HangDetector
 from hpcseq.ipc.heartbeat import Phase
 from hpcseq.ipc.messages import Beat
 
@@ -9,7 +9,7 @@ DAY = 86_400
 
 def seconds_until_hung(phase, hang_after_s=None, earlier_steps_s=(), output_bytes=0):
     """How long a rank may stand still, or None if for more than a day."""
-    watch, now = HangWatch(hang_after_s, 0), 0
+    watch, now = HangDetector(hang_after_s, 0), 0
     for beats, step_s in enumerate(earlier_steps_s):
         beat = {0: Beat(Phase.STEPPING, beats)}
         assert watch.verdict(beat, now) is None
@@ -41,7 +41,7 @@ def test_the_default_grows_with_the_runs_own_steps():
 
 
 def test_a_run_whose_first_step_is_slow_is_given_as_long_for_the_second():
-    watch = HangWatch(None, 0)
+    watch = HangDetector(None, 0)
     assert watch.verdict({0: Beat(Phase.FIRST_STEP, 1)}, 0) is None
     assert watch.verdict({0: Beat(Phase.STEPPING, 2)}, 1000) is None
     assert watch.verdict({0: Beat(Phase.STEPPING, 2)}, 2500) is None
@@ -49,7 +49,7 @@ def test_a_run_whose_first_step_is_slow_is_given_as_long_for_the_second():
 
 
 def test_after_a_hang_the_default_is_more_patient():
-    watch, still = HangWatch(None, 0, earlier_hangs=1), {0: Beat(Phase.STEPPING)}
+    watch, still = HangDetector(None, 0, earlier_hangs=1), {0: Beat(Phase.STEPPING)}
     assert [bool(watch.verdict(still, now)) for now in (0, 1800, 1801)] == [False, False, True]
 
 
@@ -63,4 +63,4 @@ def test_silence_counts_only_when_asked_for():
 )
 def test_before_the_loop_only_a_collective_that_all_wait_in_is_a_hang(waiting_s, is_hung):
     beats = {rank: Beat(Phase.PREPARING, waiting_s=each) for rank, each in enumerate(waiting_s)}
-    assert bool(HangWatch(None, 0).verdict(beats, 7000)) == is_hung
+    assert bool(HangDetector(None, 0).verdict(beats, 7000)) == is_hung

@@ -7,7 +7,7 @@ from hpcseq.backends.allocation import Interruption
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis.blame import blame
 from hpcseq.diagnosis.faults import own_fault
-from hpcseq.diagnosis.hangs import HangWatch
+from hpcseq.diagnosis.hangs import HangDetector
 from hpcseq.ipc import messages
 from hpcseq.ipc.heartbeat import Phase
 from hpcseq.runs import files
@@ -103,7 +103,7 @@ class Watch:
         """Wait until the ranks finish, fail, hang or are to stop."""
         group = self._group
         began = group.clock.now()
-        hangs = HangWatch(self._hang_after_s, began, earlier_hangs)
+        hangs = HangDetector(self._hang_after_s, began, earlier_hangs)
         while True:
             await group.until(lambda: self._is_over() or self._is_hung(hangs))
             if not (self._hang and await self._has_file_server_stalled()):
@@ -179,7 +179,7 @@ class Watch:
         group = self._group
         return bool(group.lost) and all(beat.phase.in_loop for beat in group.beats.values())
 
-    def _is_hung(self, hangs: HangWatch) -> bool:
+    def _is_hung(self, hangs: HangDetector) -> bool:
         self._hang = hangs.verdict(self._group.beats, self._group.clock.now())
         return self._hang is not None
 

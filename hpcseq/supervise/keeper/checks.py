@@ -46,7 +46,7 @@ def before_attempt(placement: Placement, cluster: Cluster) -> list[CheckResult]:
     return findings
 
 
-def refusal(findings: Sequence[CheckResult]) -> Failure | None:
+def first_failure(findings: Sequence[CheckResult]) -> Failure | None:
     for found in findings:
         if found.level == "error":
             return Failure("exception", found.text, key=found.key)

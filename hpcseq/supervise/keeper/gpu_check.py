@@ -2,22 +2,76 @@
 
 import os
 import shutil
+import signal
+import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
+
+import msgspec
 
 from hpcseq.backends import device_masks
 from hpcseq.config.schema import Cluster
 from hpcseq.runs.records import CheckResult
-from hpcseq.supervise.keeper import gpu_probe
-from hpcseq.supervise.keeper.gpu_probe import Report
-from hpcseq.supervise.placement import Placement
+from hpcseq.supervise.clock import TICK_S, AwakeClock
+from hpcseq.supervise.placement import KEEPER_SIGNALS, Placement
 
 # How the ranks relate to the torch that the keeper can probe: they need it, they run on the same
 # Python and may use it, or they may bring another.
 Use = Literal["needed", "shared", "unknown"]
 DOCTOR_ARGUMENTS = ["-m", "hpcseq.worker.probe"]
+
+_PROBE_S, _DYING_S = 600, 5
+_CANCEL_POLL_S = 5  # every node asks the file server
+_MARK = "hpcseq-probe: "  # libraries print too
+_LOADED = "hpcseq-probe has loaded its library"
+_REPORT = f"""
+import json, os
+print("\\n{_MARK}" + json.dumps(report), flush=True)
+os._exit(0)
+"""
+TORCH = f"""
+try:
+    import torch
+    report = dict(version=torch.__version__, build=torch.version.cuda or torch.version.hip)
+    report["is_rocm"] = bool(report["build"] and not torch.version.cuda)
+except Exception as error:
+    report = dict(error=type(error).__name__ + ": " + str(error))
+else:
+    print("{_LOADED}", flush=True)
+    try:
+        torch.cuda.init()
+        report["gpus"] = torch.cuda.device_count()
+    except Exception as error:
+        report["error"] = str(error)
+"""
+# Codes 34, 35, 803 and 804 mean a stub or a mismatched libcuda, which the environment chose.
+DRIVER = """
+import ctypes
+try:
+    cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+except OSError:
+    report = {}
+else:
+    code = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    report = {"version": "driver", "gpus": count.value, "error": f"error {code}" if code else ""}
+    if code in (34, 35, 803, 804):
+        report = {}
+"""
+
+_is_abandoned = threading.Event()
+
+
+class Report(msgspec.Struct, frozen=True):
+    version: str = ""  # empty if the library did not load
+    build: str | None = None  # torch's version of CUDA or ROCm
+    gpus: int = 0
+    error: str = ""
+    is_rocm: bool = False
+    end: Literal["reported", "crashed", "hung", "unkillable", "interrupted"] = "reported"
 
 
 def check(placement: Placement, cluster: Cluster) -> CheckResult:
@@ -25,17 +79,15 @@ def check(placement: Placement, cluster: Cluster) -> CheckResult:
     env, identity = device_masks.reconciled(os.environ | own), placement.run.identity
 
     def probe(script: str) -> Report:
-        return gpu_probe.run(
-            script, env, lambda: placement.run.cancel_requested(placement.submission)
-        )
+        return run_probe(script, env, lambda: placement.run.cancel_requested(placement.submission))
 
-    torch = probe(gpu_probe.TORCH)
+    torch = probe(TORCH)
     use = torch_use(identity.command, identity.cwd, cluster.prefix, env.get("PATH"))
     found = judge_torch(torch, placement.gpus, env, use)
     is_rocm = torch.is_rocm or device_masks.has_amd_driver()
     if found.level == "warning" and torch.end != "interrupted" and not is_rocm:
         # This torch's word does not count, but NVIDIA's driver can still show a bad node.
-        return judge_driver(probe(gpu_probe.DRIVER), placement.gpus, env) or found
+        return judge_driver(probe(DRIVER), placement.gpus, env) or found
     return found
 
 
@@ -115,3 +167,53 @@ def _fault(name: str, report: Report, gpus: int) -> str:
         return f"{name} {verb} as it looked for GPUs ({report.error})"
     problem = f" ({report.error.splitlines()[0]})" if report.error else ""
     return f"{name} sees {report.gpus} of the {gpus} GPUs asked for{problem}"
+
+
+def abandon_probes() -> None:
+    """Stop any probe, now and from now on, so that the keeper can exit."""
+    _is_abandoned.set()
+
+
+def run_probe(script: str, env: Mapping[str, str], is_cancelled: Callable[[], bool]) -> Report:
+    """Run TORCH or DRIVER. This returns even if the probe is stuck in the kernel."""
+    # Not subprocess.run, which waits without limit for the process that it has killed.
+    probe = subprocess.Popen(
+        [sys.executable, "-c", script + _REPORT],
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    clock, asked_at, is_ending = AwakeClock(), 0.0, False
+    while (now := clock.now()) < _PROBE_S and not is_ending:
+        with suppress(subprocess.TimeoutExpired):
+            output, _ = probe.communicate(timeout=TICK_S)
+            return _report(output, probe.returncode)
+        if now - asked_at >= _CANCEL_POLL_S:  # a cancel signals only ranks that have started
+            asked_at, is_ending = now, is_cancelled()
+        is_ending |= _is_abandoned.is_set()
+    probe.kill()
+    try:
+        probe.wait(_DYING_S)
+    except subprocess.TimeoutExpired:
+        return Report(error=f"process {probe.pid} survived SIGKILL", end="unkillable")
+    if is_ending:
+        return Report(error="the run is ending", end="interrupted")
+    return Report(error=f"no answer in {_PROBE_S} s", end="hung")
+
+
+def _report(output: str, code: int) -> Report:
+    for line in output.splitlines():
+        if line.startswith(_MARK):
+            return msgspec.json.decode(line.removeprefix(_MARK), type=Report)
+    if code >= 0:  # Python did not start, or a library called exit
+        last_line = output.replace(_LOADED, "").strip().rpartition("\n")[2]
+        error = last_line or f"exit code {code}"
+        return Report(error=error, end="crashed" if _LOADED in output else "reported")
+    name = signal.strsignal(-code) or f"signal {-code}"
+    # Slurm signals every process of a job, and SIGKILL comes from it or from a memory limit.
+    if -code in (*KEEPER_SIGNALS, signal.SIGKILL):
+        return Report(error=name, end="interrupted")
+    return Report(error=name, end="crashed")

@@ -11,7 +11,7 @@ from hpcseq.runs import files
 from hpcseq.runs.records import CheckResult
 from hpcseq.supervise import network
 from hpcseq.supervise.clock import GATHERING_S, TICK_S, AwakeClock, patience_s
-from hpcseq.supervise.keeper import checks, environment, gpu_probe, prefix
+from hpcseq.supervise.keeper import checks, environment, gpu_check, prefix
 from hpcseq.supervise.keeper.rank import RankProcess
 from hpcseq.supervise.keeper.starter import Starter
 from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Placement
@@ -49,7 +49,7 @@ class Keeper:
             elif isinstance(order, messages.Stop | messages.Save | messages.Kill):
                 self._orders.put_nowait(order)
         self._link.close()
-        gpu_probe.abandon()
+        gpu_check.abandon_probes()
         self._orders.put_nowait(messages.Save())
         self._orders.put_nowait(messages.Kill(after_saving=True))
         await asyncio.gather(*tasks[1:])
@@ -100,7 +100,7 @@ class Keeper:
         try:
             variables, findings = await asyncio.to_thread(self._prepare, start)
             self._link.send(messages.Checked(findings))
-            if not (refusal := checks.refusal(findings)):
+            if not (refusal := checks.first_failure(findings)):
                 rank = RankProcess(self._placement, self._config, start, self._starter)
                 await rank.start(variables, [f.text for f in findings if f.level == "warning"])
                 self._rank = rank

@@ -11,7 +11,7 @@ import psutil
 
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis import exits, flight_recorder, log_parser
-from hpcseq.diagnosis.memory import OomWatch
+from hpcseq.diagnosis.oom import OomDetector
 from hpcseq.ipc import messages, rank_state, variables
 from hpcseq.ipc.heartbeat import EmergencySaveState, Heartbeat, Phase, SharedMemoryFolder
 from hpcseq.ipc.rank_end import ParsedLog
@@ -41,7 +41,7 @@ class RankProcess:
             starter,
         )
         self._log = placement.run.log_file(start.attempt, placement.rank)
-        self._oom = OomWatch()
+        self._oom = OomDetector()
         self._has_own_limit = config.restart.hang_after is not None
         self._output_bytes = self._beats = 0
         self._python: psutil.Process | None = None
@@ -169,13 +169,13 @@ class RankProcess:
         pythons = exits.read(self._scratch.dir, self.pid, self._tree.running_pids())
         ended_at = time.monotonic()
         await self._tree.end()
-        words = await asyncio.to_thread(self._parsed_log)
+        log = await asyncio.to_thread(self._parsed_log)
         if self._killed and code:
             exit = exits.after_kill(code, pythons)
         else:
             is_wrapped = any(python.parents for python in pythons)
             script = await asyncio.to_thread(self._script) if is_wrapped else ""
-            exit = exits.interpret(code, pythons, words, ended_at, script)
+            exit = exits.interpret(code, pythons, log, ended_at, script)
         code = exit.code
         phase = Phase(self._heartbeat.phase)
         has_steps = phase >= Phase.FIRST_STEP
@@ -193,7 +193,7 @@ class RankProcess:
             step=self._heartbeat.step if has_steps else None,
             note=self._heartbeat.note.decode(errors="replace"),
             peak_mb=usage.ru_maxrss >> (10 if sys.platform == "linux" else 20),
-            words=words,
+            log=log,
         )
 
     def _script(self) -> str:
@@ -202,9 +202,9 @@ class RankProcess:
 
     def _parsed_log(self) -> ParsedLog:
         run = self._placement.run
-        words = log_parser.read(self._log, run.identity.cwd)
-        words.collectives = flight_recorder.progress(run, self._start.attempt, self._placement.rank)
-        return words
+        log = log_parser.read(self._log, run.identity.cwd)
+        log.collectives = flight_recorder.progress(run, self._start.attempt, self._placement.rank)
+        return log
 
     def _is_stopped(self) -> bool:
         with suppress(psutil.Error):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from hpcseq.supervise.keeper import gpu_check, gpu_probe
-from hpcseq.supervise.keeper.gpu_probe import Report
+from hpcseq.supervise.keeper import gpu_check
+from hpcseq.supervise.keeper.gpu_check import Report
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
 FAKE = "import os, unittest.mock; __version__ = version = cuda = unittest.mock.Mock()"
@@ -88,29 +88,29 @@ def test_only_the_keepers_python_is_known_to_have_its_torch(tmp_path, command, p
 def test_a_probe_tells_an_import_error_from_a_crash(tmp_path, monkeypatch, source, end, error):
     monkeypatch.chdir(tmp_path)
     Path("torch.py").write_text(source)
-    report = gpu_probe.run(gpu_probe.TORCH, os.environ, lambda: False)
+    report = gpu_check.run_probe(gpu_check.TORCH, os.environ, lambda: False)
     assert (report.end, report.version) == (end, "")
     assert error in report.error
 
 
 def hanging_probe(is_cancelled=False):
-    return gpu_probe.run("import signal; signal.pause()", os.environ, lambda: is_cancelled)
+    return gpu_check.run_probe("import signal; signal.pause()", os.environ, lambda: is_cancelled)
 
 
 def test_a_cancelled_run_does_not_wait_for_its_probe(monkeypatch):
-    monkeypatch.setattr(gpu_probe, "_CANCEL_POLL_S", 0)
+    monkeypatch.setattr(gpu_check, "_CANCEL_POLL_S", 0)
     assert hanging_probe(is_cancelled=True).end == "interrupted"
 
 
 def test_a_probe_that_hangs_is_killed(monkeypatch):
-    monkeypatch.setattr(gpu_probe, "_PROBE_S", 0.1)
+    monkeypatch.setattr(gpu_check, "_PROBE_S", 0.1)
     assert hanging_probe().end == "hung"
 
 
 def test_a_probe_that_survives_its_kill_is_left_behind(monkeypatch):
     survivors = []
-    monkeypatch.setattr(gpu_probe, "_PROBE_S", 0.1)
-    monkeypatch.setattr(gpu_probe, "_DYING_S", 0.1)
+    monkeypatch.setattr(gpu_check, "_PROBE_S", 0.1)
+    monkeypatch.setattr(gpu_check, "_DYING_S", 0.1)
     monkeypatch.setattr(subprocess.Popen, "kill", lambda probe: survivors.append(probe))
     report = hanging_probe()
     survivors[0].send_signal(signal.SIGKILL)
@@ -119,8 +119,8 @@ def test_a_probe_that_survives_its_kill_is_left_behind(monkeypatch):
 
 
 def test_a_keeper_that_exits_does_not_wait_for_its_probe(monkeypatch):
-    monkeypatch.setattr(gpu_probe, "_is_abandoned", threading.Event())
-    threading.Timer(0.1, gpu_probe.abandon).start()
+    monkeypatch.setattr(gpu_check, "_is_abandoned", threading.Event())
+    threading.Timer(0.1, gpu_check.abandon_probes).start()
     assert hanging_probe().end == "interrupted"
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 _SAMPLES = 8  # a few seconds' worth: a large process takes a while to die
 
 
-class OomWatch:
+class OomDetector:
     """Watches the kernel's count of such kills: the job's own, else the whole machine's."""
 
     def __init__(self, system: Path = Path("/")) -> None:
