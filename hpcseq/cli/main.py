@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
-from hpcseq.cli import arguments, exits
+from hpcseq.cli import arguments, exit_codes
 from hpcseq.errors import UsageError, suggest
 
 _TAKE_A_COMMAND = ("run", "drill")
@@ -39,4 +39,4 @@ def _dispatch(words: list[str]) -> int:
 
 
 def main() -> NoReturn:
-    sys.exit(exits.exit_code_of(lambda: _dispatch(sys.argv[1:])))
+    sys.exit(exit_codes.exit_code_of(lambda: _dispatch(sys.argv[1:])))

@@ -4,9 +4,10 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from hpcseq.cli.report import contents, page, tensorboard
+from hpcseq.api import tensorboard
 from hpcseq.console import notice
 from hpcseq.display.output import counted
+from hpcseq.display.report import contents, page
 from hpcseq.errors import UsageError
 from hpcseq.monitor import lookup, overview
 from hpcseq.runs import files
