@@ -15,4 +15,4 @@ def escaped(text: str, but: str = "") -> str:
 
 
 def warn_skipped(name: str, reason: object) -> None:
-    notice(f"passing over {name}: {reason}")
+    notice(f"skipping {name}: {reason}")

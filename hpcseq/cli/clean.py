@@ -21,29 +21,31 @@ def main(args: Namespace) -> int:
     for status in Observer(skips_damaged=True).look(named or []):
         if status.is_live:
             notice(f"{status.run.id} is {status.state}, and is left alone")
-    litter, remarks = cleaning.find(root, named, args.all)
+    removable, remarks = cleaning.find(root, named, args.all)
     for remark in remarks:
         notice(remark)
-    if not litter:
+    if not removable:
         more = "" if args.all else "; --all also takes the last checkpoints of completed runs"
         notice(f"nothing to remove{more}")
         return 0
-    sizes = {each.path: each.size_bytes() for each in litter}
-    _show(litter, sizes)
+    sizes = {each.path: each.size_bytes() for each in removable}
+    _show(removable, sizes)
     if not (args.yes or _is_confirmed(f"Remove these {_size_text(sum(sizes.values()))}?")):
         notice("nothing was removed; answer y, or add --yes")
         return 1
     # A run may have been resumed or submitted while the question stood.
-    litter = [each for each in cleaning.find(root, named, args.all).litter if each.path in sizes]
-    removed = [each for each in litter if cleaning.remove(each)]
+    removable = [
+        each for each in cleaning.find(root, named, args.all).removable if each.path in sizes
+    ]
+    removed = [each for each in removable if cleaning.remove(each)]
     print(f"freed {_size_text(sum(sizes[each.path] for each in removed))}")
     return 0
 
 
-def _show(litter: Sequence[cleaning.Litter], sizes: dict[Path, int]) -> None:
+def _show(removable: Sequence[cleaning.Removable], sizes: dict[Path, int]) -> None:
     names: dict[str, list[str]] = {}
     totals: Counter[str] = Counter()
-    for owner, path, _ in litter:
+    for owner, path, _ in removable:
         names.setdefault(owner, []).append(path.name)
         totals[owner] += sizes[path]
     rows = [("OF", "SIZE", "FOLDERS")]

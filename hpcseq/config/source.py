@@ -82,7 +82,7 @@ class YamlSource(FileConfigSource):
             content = (node and loader.construct_document(node)) or {}
         except yaml.YAMLError as error:
             problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-            raise UsageError(f"{file} is not valid YAML; mend this: {problem}") from None
+            raise UsageError(f"{file} is not valid YAML; fix this: {problem}") from None
         except RecursionError:
             raise UsageError(f"{file} has a value that holds itself; remove that alias") from None
         if not isinstance(content, dict):

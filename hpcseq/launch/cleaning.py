@@ -11,13 +11,13 @@ from hpcseq.errors import UsageError
 from hpcseq.launch import chains, snapshot
 from hpcseq.monitor.status import Observer
 from hpcseq.runs import files
-from hpcseq.runs.checkpoints import is_ours, spare_added_files
+from hpcseq.runs.checkpoints import is_ours, move_added_files_out
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.runs.snapshots import StoredSnapshot, move_strays
 
 
-class Litter(NamedTuple):
+class Removable(NamedTuple):
     owner: str
     path: Path
     snapshot: StoredSnapshot | None = None
@@ -27,13 +27,13 @@ class Litter(NamedTuple):
         return size_bytes(self.path) - sum(size_bytes(self.path / stray) for stray in strays)
 
 
-class Findings(NamedTuple):
-    litter: list[Litter]
+class Plan(NamedTuple):
+    removable: list[Removable]
     remarks: list[str]  # on what stays though no run needs it
 
 
-def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Findings:
-    """Of the named runs, or else of the whole root. What a resume would need is never litter."""
+def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Plan:
+    """Of the named runs, or else of the whole root. What a resume would need is never removable."""
     runs = root.runs()
     roots = {root, *(Root.holding(run) for run in named or ())}
     children = {run: ids for each in roots for run, ids in chains.children(each).items()}
@@ -45,13 +45,15 @@ def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Fin
     chosen = set(runs if named is None else named)
     ended = [status for status in statuses if status.run in chosen and not status.is_live]
     found = [
-        Litter(status.run.id, path)
+        Removable(status.run.id, path)
         for status in ended
         if status.run not in still_read
         for path in _checkpoints(status.run, everything and status.state == "completed")
     ]
     for run in root.runs_set_aside() if named is None else ():
-        found += [Litter(f"{run.id} (set aside)", path) for path in _checkpoints(run, everything)]
+        found += [
+            Removable(f"{run.id} (set aside)", path) for path in _checkpoints(run, everything)
+        ]
     remarks = [remark for status in ended for remark in _on_kept_files(status.run)]
     if {status.run for status in statuses} >= set(runs):  # a damaged run might need any snapshot
         projects = _snapshots(root, [status.run for status in ended])
@@ -61,19 +63,19 @@ def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Fin
             projects |= _snapshots(root, root.runs_set_aside())
         for path in filter(Path.exists, sorted(unneeded)):
             if stored := _open_snapshot(path, projects.get(path)):
-                found.append(Litter("code snapshots", path, stored))
+                found.append(Removable("code snapshots", path, stored))
             else:
                 remarks.append(f"{path} stays: a program may have written some of its files")
-    return Findings(found, remarks)
+    return Plan(found, remarks)
 
 
-def remove(litter: Litter) -> bool:
+def remove(removable: Removable) -> bool:
     """Return whether it is gone. A snapshot stays if its strays cannot be moved out."""
     try:
-        if not (stored := litter.snapshot):
-            if target := spare_added_files(litter.path):
-                notice(f"the files that were added to {litter.path} are now in {target}")
-            files.remove_folder(litter.path)
+        if not (stored := removable.snapshot):
+            if target := move_added_files_out(removable.path):
+                notice(f"the files that were added to {removable.path} are now in {target}")
+            files.remove_folder(removable.path)
             return True
         if strays := stored.strays():
             notice(f"a program wrote into its code snapshot: {move_strays(stored, strays)}")
@@ -83,7 +85,7 @@ def remove(litter: Litter) -> bool:
     except FileNotFoundError:
         return False
     except OSError as error:
-        reason = f"cannot remove {litter.path} ({error.strerror})"
+        reason = f"cannot remove {removable.path} ({error.strerror})"
         raise UsageError(f"{reason}; check its owner") from None
     return True
 

@@ -18,7 +18,7 @@ from hpcseq.runs import files
 from hpcseq.runs.checkpoints import sha256
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import Root
-from hpcseq.runs.snapshots import Manifest, StoredSnapshot
+from hpcseq.runs.snapshots import SnapshotManifest, StoredSnapshot
 
 _MAX_DIFF_BYTES = 1 << 20
 _MAX_ADDED_SOURCES = 1000  # files that look like source, and that a program wrote
@@ -45,8 +45,8 @@ class Snapshot:
         return cls(project, read_sources(project, ignored), commit, diff)
 
     @cached_property
-    def manifest(self) -> Manifest:
-        return Manifest.of(self.project, self.sources)
+    def manifest(self) -> SnapshotManifest:
+        return SnapshotManifest.of(self.project, self.sources)
 
     @cached_property
     def code(self) -> Code:
@@ -63,7 +63,7 @@ class Snapshot:
                         shutil.copymode(self.project / path, draft / path)
         stored = StoredSnapshot(folder, self.manifest)
         stored.save_manifest()
-        stored.link_the_rest()
+        stored.link_uncopied()
 
 
 def without_manifest(folder: Path, project: str) -> StoredSnapshot | None:
@@ -76,7 +76,7 @@ def without_manifest(folder: Path, project: str) -> StoredSnapshot | None:
     sources.sort(key=lambda file: file.stat().st_mtime_ns)
     sums = {str(file.relative_to(folder)): sha256(file) for file in sources}
     for _ in range(min(len(sums), _MAX_ADDED_SOURCES) + 1):
-        if (manifest := Manifest(project, sums)).name == folder.name:
+        if (manifest := SnapshotManifest(project, sums)).name == folder.name:
             return StoredSnapshot(folder, manifest)
         sums = dict(list(sums.items())[:-1])
     return None

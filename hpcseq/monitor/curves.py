@@ -27,7 +27,7 @@ class Curves:
         self.by_name: dict[str, Curve] = {}
         self._reader = MetricsReader(path)
 
-    def read_on(self) -> bool:
+    def read_chunk(self) -> bool:
         """Take in one more chunk. False if there was none."""
         before, offset = self._reader.latest, self._reader.latest.offset
         rows = self._reader.new_rows(CHUNK_BYTES)
@@ -42,13 +42,13 @@ class Curves:
                     curve.broke_at = row["step"]
         for curve in self.by_name.values():
             if len(curve.points) > 2 * _KEPT_POINTS:
-                curve.points = thinned(curve.points, _KEPT_POINTS)
+                curve.points = downsample(curve.points, _KEPT_POINTS)
         return self._reader.latest.offset > offset
 
 
 def read(path: Path) -> dict[str, Curve]:
     curves = Curves(path)
-    while curves.read_on():
+    while curves.read_chunk():
         pass
     return curves.by_name
 
@@ -63,7 +63,7 @@ def numbers(row: Row) -> Iterator[tuple[str, float]]:
                 yield name, value if abs(value) < _LARGEST else math.inf  # or an int overflows
 
 
-def thinned(points: Sequence[Point], limit: int) -> list[Point]:
+def downsample(points: Sequence[Point], limit: int) -> list[Point]:
     """Both ends, and the lowest and highest of each stretch of steps, so that spikes survive."""
     if len(points) <= limit:
         return list(points)
@@ -78,6 +78,6 @@ def thinned(points: Sequence[Point], limit: int) -> list[Point]:
     return [(steps[i], values[i]) for i in sorted(kept)]
 
 
-def in_order(names: Iterable[str]) -> list[str]:
+def loss_first(names: Iterable[str]) -> list[str]:
     """The loss first, then its likes, and otherwise as they came."""
     return sorted(names, key=lambda name: (name != "loss", "loss" not in name))

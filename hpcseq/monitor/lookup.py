@@ -21,7 +21,7 @@ def select(root: Root, names: Sequence[str]) -> list[RunFolder]:
         try:
             created[run] = run.identity.created
         except UsageError as error:
-            warn_skipped(run.id, error if run.exists else "it is no run of hpcseq")
+            warn_skipped(run.id, error if run.exists else "it is not a run of hpcseq")
     return sorted(created, key=created.__getitem__)
 
 

@@ -117,11 +117,11 @@ class Checkpoints:
 
     def _take_away(self, step: int, staging: Path) -> Path:
         """Move a checkpoint into staging, so that a kill cannot leave half of it in sight."""
-        if target := spare_added_files(self.path(step)):
+        if target := move_added_files_out(self.path(step)):
             print(f"hpcseq: files added to {self.path(step)} are now in {target}", file=sys.stderr)
         return files.move(self.path(step), staging / f"old-{step}-{secrets.token_hex(4)}")
 
-    def newest_sound(self, staging: Path) -> int | None:
+    def prepare_resume(self, staging: Path) -> int | None:
         """The step to resume from. Damaged checkpoints on the way to it are set aside."""
         files.refresh(self.dir)
         for successor in sorted(self.dir.glob("*.new")):
@@ -132,9 +132,9 @@ class Checkpoints:
             if damage is None:
                 return step
             aside = self.path(step).with_suffix(".damaged")
-            print(f"hpcseq: warning: passing over {aside}: {damage}", file=sys.stderr, flush=True)
+            print(f"hpcseq: warning: skipping {aside}: {damage}", file=sys.stderr, flush=True)
             taken = files.move(self.path(step), staging / aside.name)
-            spare_added_files(aside)
+            move_added_files_out(aside)
             shutil.rmtree(aside, ignore_errors=True)
             files.move(taken, aside)
         return None
@@ -184,7 +184,7 @@ def is_ours(folder: Path) -> bool:
     return (folder / _FORMAT_AGAIN).exists() or (folder / _MANIFEST).exists()
 
 
-def spare_added_files(folder: Path) -> Path | None:
+def move_added_files_out(folder: Path) -> Path | None:
     """Move the files that others added to a checkpoint into a folder beside it, and return that."""
     own = {_MANIFEST, _FORMAT_AGAIN, _BEST, OBJECTS_FILE, LOOP_FILE, SHARDS_DIR, RANKS_DIR}
     with suppress(OSError, msgspec.DecodeError, ValueError):

@@ -310,7 +310,7 @@ class RunFolder:
         return self._attempt_dir(attempt) / "staging"
 
     @property
-    def unkept_staging_dir(self) -> Path:
+    def standalone_staging_dir(self) -> Path:
         """For a program that runs without a keeper."""
         return self.dir / ".staging"
 

@@ -4,6 +4,7 @@ import os
 import secrets
 import time
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from hpcseq.config import paths
@@ -15,6 +16,7 @@ from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.names import CACHE
 
 RUN_IDS = "*-" + "[0-9a-f]" * 10  # a glob
+_OWN_FOLDERS = (".aside", ".code", ".code-manifests", ".doctor", ".drill", ".jobs")
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,23 @@ class Root:
         self.dir.mkdir(parents=True, exist_ok=True)
         other.cache_dir.mkdir(exist_ok=True)
         self.cache_dir.symlink_to(other.cache_dir)
+
+    def write_gitignore(self) -> None:
+        """Keep hpcseq's folders out of git, without hiding any file of the user's.
+
+        Does nothing if the root has a .gitignore already.
+        """
+        file = self.dir / ".gitignore"
+        if files.exists(file):
+            return
+        names = (path.name for path in self.dir.iterdir())
+        theirs = [n for n in names if n not in (*_OWN_FOLDERS, CACHE) and not self.run(n).exists]
+        patterns = [f"/{name}/" for name in _OWN_FOLDERS]
+        if not any(fnmatchcase(name, RUN_IDS) for name in theirs):  # `results-2026010112` matches
+            patterns.append(f"/{RUN_IDS}/")
+        if not theirs:  # in a shared folder, these two names may be the user's too
+            patterns += [f"/{CACHE}/", f"/{file.name}"]
+        files.write_best_effort(file, "\n".join(["# Written by hpcseq.", *patterns, ""]).encode())
 
     def check_writable(self) -> None:
         nearest = next(path for path in (self.dir, *self.dir.parents) if os.path.lexists(path))

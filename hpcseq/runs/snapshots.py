@@ -24,14 +24,14 @@ from hpcseq.runs.root import RUN_IDS, Root
 _MAX_NAMED = 3
 
 
-class Manifest(msgspec.Struct):
+class SnapshotManifest(msgspec.Struct):
     """What hpcseq copied into a snapshot."""
 
     project: str
     sha256: dict[str, str]  # by path in the project
 
     @classmethod
-    def of(cls, project: Path, sources: Mapping[Path, bytes]) -> "Manifest":
+    def of(cls, project: Path, sources: Mapping[Path, bytes]) -> "SnapshotManifest":
         sums = {str(path): hashlib.sha256(text).hexdigest() for path, text in sources.items()}
         return cls(str(project), sums)
 
@@ -44,14 +44,14 @@ class Manifest(msgspec.Struct):
 @dataclass(frozen=True)
 class StoredSnapshot:
     dir: Path
-    manifest: Manifest
+    manifest: SnapshotManifest
 
     @classmethod
     def open(cls, folder: Path) -> "StoredSnapshot | None":
         """Return None if it has no manifest, as those of version 0.1 do not."""
         with suppress(OSError, ValueError, msgspec.ValidationError):
             recorded = json.loads(files.read_bytes(_manifest_file(folder)))
-            return cls(folder, msgspec.convert(recorded, Manifest))
+            return cls(folder, msgspec.convert(recorded, SnapshotManifest))
         return None
 
     @property
@@ -68,7 +68,7 @@ class StoredSnapshot:
         files.remove_folder(self.dir)
         _manifest_file(self.dir).unlink(missing_ok=True)
 
-    def link_the_rest(self) -> None:
+    def link_uncopied(self) -> None:
         """Link all that was not copied, so that data beside the code is found from `__file__`."""
         for parent in self._source_folders():
             self._link_entries(parent)

@@ -39,8 +39,8 @@ def attempt() -> int:
 def staging_dir(run: RunFolder) -> Path:
     if attempt():
         return run.staging_dir(attempt())
-    run.unkept_staging_dir.mkdir(parents=True, exist_ok=True)
-    return run.unkept_staging_dir
+    run.standalone_staging_dir.mkdir(parents=True, exist_ok=True)
+    return run.standalone_staging_dir
 
 
 def shared_memory_folder() -> SharedMemoryFolder | None:

@@ -32,7 +32,7 @@ def newest_checkpoint() -> Path | None:
     if not (run := context.run()):
         return None
     if int(os.environ.get("RANK", 0)) == 0:
-        step = run.checkpoints.newest_sound(context.staging_dir(run))
+        step = run.checkpoints.prepare_resume(context.staging_dir(run))
     else:
         steps = reversed(run.checkpoints.steps())
         step = next((step for step in steps if not run.checkpoints.damage(step)), None)

@@ -96,7 +96,7 @@ async def test_new_runs_appear_and_damaged_ones_are_reported(sweeper, tmp_path):
         await sees(pilot, "no runs in")
         await pilot.press("down", "m", "n", "w", "c", "r")
         made.root.rename(user.root)
-        await sees(pilot, "2 runs", f"passing over {damaged['id']}", "passing over stranger")
+        await sees(pilot, "2 runs", f"skipping {damaged['id']}", "skipping stranger")
 
 
 @in_event_loop

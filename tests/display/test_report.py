@@ -124,7 +124,7 @@ def test_damaged_and_foreign_folders_are_reported_and_passed_over(user, copies):
     (copies[1].dir / "attempts/1/attempt.json").write_text("{")  # `status` reads only the last
     (user.root / "stranger").mkdir()
     told = user("report", "-o", "page.html").stderr
-    assert all(f"passing over {name}" in told for name in (copies[0].id, copies[1].id, "stranger"))
+    assert all(f"skipping {name}" in told for name in (copies[0].id, copies[1].id, "stranger"))
     report = Page(user.home / "page.html").report
     assert [run["id"] for run in report["runs"]] == [copies[2].id]
     assert report["failures"][0]["runs"] == [0]
@@ -174,7 +174,7 @@ def write_losses(path, losses):
 
 def test_a_long_curve_is_thinned_and_keeps_its_ends_and_spikes(tmp_path):
     write_losses(tmp_path / "metrics", (99 if n == 43_210 else 1 for n in range(1, 100_001)))
-    points = curves.thinned(curves.read(tmp_path / "metrics")["loss"].points, 12)
+    points = curves.downsample(curves.read(tmp_path / "metrics")["loss"].points, 12)
     assert len(points) <= 12 and {(1, 1), (43_210, 99), (100_000, 1)} <= set(points)
 
 
@@ -182,7 +182,7 @@ def test_a_followed_curve_does_not_double_back_after_a_resume(tmp_path):
     followed = curves.Curves(tmp_path / "metrics")
     for losses in ([9, 8, 7], [9, 5]):
         write_losses(tmp_path / "metrics", losses)
-        assert followed.read_on() and not followed.read_on()
+        assert followed.read_chunk() and not followed.read_chunk()
         assert followed.by_name["loss"].points == list(enumerate(losses, 1))
 
 

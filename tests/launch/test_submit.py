@@ -170,6 +170,6 @@ def test_a_damaged_run_does_not_hold_up_the_rest_of_its_sweep(slurm_user):
     runs = slurm_user.json("run", *HELD, "name='a=b'", "seed=1,2,3", *TRUE)
     Path(runs[0]["dir"], "run.json").write_text("{")
     Path(runs[1]["dir"], "submissions/1/submission.json").write_text("{")
-    assert slurm_user("cancel", "a=b").stderr.count("passing over") == 2
+    assert slurm_user("cancel", "a=b").stderr.count("skipping") == 2
     assert slurm_user.status(runs[2])["state"] == "cancelled"
     assert [run["id"] for run in slurm_user.json("resume", "a=b")] == [runs[2]["id"]]

@@ -40,10 +40,10 @@ def test_a_damaged_checkpoint_is_passed_over_and_can_be_written_anew(
     path.write_bytes(content[:50] if harm == "truncate" else content)
     if harm == "delete":
         path.unlink()
-    assert checkpoints.newest_sound(staging) == 3
-    assert "warning: passing over" in capsys.readouterr().err
+    assert checkpoints.prepare_resume(staging) == 3
+    assert "warning: skipping" in capsys.readouterr().err
     save(checkpoints, 4, staging)
-    assert checkpoints.newest_sound(staging) == 4
+    assert checkpoints.prepare_resume(staging) == 4
 
 
 def test_no_flipped_bit_of_a_manifest_goes_unnoticed(checkpoints, staging):

@@ -1,6 +1,5 @@
 import pytest
 
-from hpcseq.runs import gitignore
 from hpcseq.runs.root import Root
 
 
@@ -20,11 +19,11 @@ def test_git_sees_nothing_of_a_root_but_what_the_user_puts_there(user):
 def test_a_folder_of_the_users_hides_none_of_their_files(user, own):
     for name in ("README", own, ".jobs/a/runs.json"):
         user.write(name, "")
-    gitignore.add_to(Root(user.home))
+    Root(user.home).write_gitignore()
     assert untracked(user) == {".gitignore", "README", own}
 
 
 def test_the_users_own_gitignore_is_left_alone(user):
     file = user.write(".gitignore", "*.log\n")
-    gitignore.add_to(Root(user.home))
+    Root(user.home).write_gitignore()
     assert file.read_text() == "*.log\n"

@@ -82,7 +82,7 @@ def test_a_fault_while_a_checkpoint_is_replaced_leaves_one(
         save("new", tmp_path / "second")
     if is_tried_again:
         save("newest", tmp_path / "third")
-    assert checkpoints.newest_sound(tmp_path / "first") == 1
+    assert checkpoints.prepare_resume(tmp_path / "first") == 1
     expected = "newest" if is_tried_again else "new" if renames else "old"
     assert (checkpoints.path(1) / "weights").read_text() == expected
 

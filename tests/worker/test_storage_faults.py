@@ -33,7 +33,7 @@ def test_a_flipped_bit_and_a_truncation_fall_back_to_the_checkpoint_before(user,
     os.kill(pid, signal.SIGKILL)
     assert result(user.wait(run)) == undisturbed(1)
     log = user("logs", run["id"]).stdout
-    assert log.count("warning: passing over") == 2
+    assert log.count("warning: skipping") == 2
     assert "resuming from step 4" in log
 
 

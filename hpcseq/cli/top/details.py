@@ -33,10 +33,10 @@ class Reader:
         self._explanation = ""
 
     def read(self, status: Status, rank: int, explains: bool) -> Details:
-        is_behind = self._curves.read_on()
+        is_behind = self._curves.read_chunk()
         found = self._curves.by_name
         # Copies, since the screen draws them while this thread reads on.
-        copies = {n: replace(found[n], points=found[n].points[:]) for n in curves.in_order(found)}
+        copies = {n: replace(found[n], points=found[n].points[:]) for n in curves.loss_first(found)}
         title, text = ("why", self._explain(status)) if explains else _log(status, rank)
         return Details(self.run, copies, is_behind, title, text, explains)
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from rich.text import Text
 
-from hpcseq.monitor.curves import Point, thinned
+from hpcseq.monitor.curves import Point, downsample
 
 _BLANK = 0x2800
 _BITS = ((0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80))  # by row and column
@@ -18,7 +18,7 @@ def draw(points: Sequence[Point], width: int, height: int, is_log: bool = False)
         points = [(step, math.log10(value)) for step, value in points if value > 0]
     if not points or height < 3 or width < 24:
         return Text("" if points else f"no {'positive' if is_log else 'finite'} value", "dim")
-    points, rows = thinned(points, 4 * width), height - 1
+    points, rows = downsample(points, 4 * width), height - 1
     first, last = min(points)[0], max(points)[0]
     low, high = min(value for _, value in points), max(value for _, value in points)
     labels = _value_labels(low, high, rows, is_log)

@@ -21,7 +21,7 @@ _MAY_HOLD_SECRETS = ("cluster.env", "cluster.setup", "cluster.prefix", "cluster.
 def of(overviews: Sequence[Overview]) -> dict[str, Any]:
     now = time.time()
     counts = Counter(name for each in overviews for name in each.metrics)
-    metrics = curves.in_order(name for name, _ in counts.most_common())[:_MAX_METRICS]
+    metrics = curves.loss_first(name for name, _ in counts.most_common())[:_MAX_METRICS]
     points = _PAGE_POINTS // max(1, sum(counts[name] for name in metrics))
     points = min(max(points, _MIN_POINTS), _MAX_POINTS)
     shown, usages, runs = [], [], []
@@ -83,7 +83,7 @@ def _run(each: Overview, used: usage.Usage, metrics: Sequence[str], points: int)
 
 
 def _curve(curve: curves.Curve, limit: int) -> dict[str, Any]:
-    points = curves.thinned(curve.points, limit)
+    points = curves.downsample(curve.points, limit)
     drawn = {"x": [step for step, _ in points], "y": [_short(value, 5) for _, value in points]}
     return drawn if curve.broke_at is None else drawn | {"broke_at": curve.broke_at}
 
