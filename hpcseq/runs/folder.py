@@ -286,6 +286,10 @@ class RunFolder:
     def log_file(self, attempt: int, rank: int) -> Path:
         return self._attempt_dir(attempt) / f"rank-{rank}.log"
 
+    def events_file(self, attempt: int) -> Path:
+        """Return the log of what the attempt's coordinator saw and decided."""
+        return self._attempt_dir(attempt) / "events.jsonl"
+
     def error_file(self, attempt: int, rank: int) -> Path:
         """For torch's `@record`."""
         return self._attempt_dir(attempt) / f"rank-{rank}.error.json"
