@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from hpcseq.backends.allocation import LocalAllocation
+from hpcseq.backends.local.allocation import LocalAllocation
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
 from hpcseq.ipc import messages

@@ -19,8 +19,8 @@ import psutil
 import submitit
 
 from hpcseq.backends import job_script
-from hpcseq.backends.allocation import LocalAllocation
 from hpcseq.backends.local import machine
+from hpcseq.backends.local.allocation import LocalAllocation
 from hpcseq.backends.local.slots import Lease, Slots
 from hpcseq.config.schema import Cluster, Resources
 from hpcseq.console import notice

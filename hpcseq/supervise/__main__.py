@@ -8,22 +8,13 @@ import asyncio
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
-from hpcseq.runs.batch import JobBatch
-from hpcseq.runs.folder import Claim, RunFolder, Superseded
+from hpcseq.backends import task_of
+from hpcseq.runs.folder import Superseded
 from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise.coordinator.restart_loop import coordinate
 from hpcseq.supervise.keeper.keeper import Keeper
 from hpcseq.supervise.placement import KEEPER_SIGNALS, Placement
-
-
-def placement_of(words: list[str]) -> Placement:
-    if len(words) == 1:
-        return Placement.in_slurm(JobBatch(Path(words[0])))
-    folder, submission, allocation, gpus, cpus, *batch = words  # a queue of 0.1.0 names no batch
-    run = RunFolder(Path(folder), Claim(int(submission), batch[0]) if batch else None)
-    return Placement.in_queue(run, int(submission), allocation, int(gpus), int(cpus))
 
 
 async def main(placement: Placement) -> None:
@@ -41,6 +32,6 @@ async def main(placement: Placement) -> None:
 subprocess._USE_VFORK = False  # type: ignore[misc]
 signal.pthread_sigmask(signal.SIG_SETMASK, KEEPER_SIGNALS)
 try:
-    asyncio.run(main(placement_of(sys.argv[1:])))
+    asyncio.run(main(Placement(*task_of(sys.argv[1:]))))
 except Superseded as error:
     sys.exit(f"hpcseq: {error}")

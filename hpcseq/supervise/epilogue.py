@@ -7,19 +7,16 @@ the job's, says whether the run completed.
 import sys
 from pathlib import Path
 
-from hpcseq.backends import job_script
-from hpcseq.backends.allocation import SlurmAllocation
+from hpcseq.backends import batch_job_of, job_script
 from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.folder import Superseded
 from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise.coordinator import finalize
-from hpcseq.supervise.placement import member_of
 
 batch = JobBatch(Path(sys.argv[1]))
-allocation = SlurmAllocation.current(batch.job_log)
 try:
-    run, submission = member_of(batch, allocation)
-    finalize.after_keepers(run, submission, allocation, job_script.output(allocation.log))
+    run, submission, allocation, log = batch_job_of(batch)
+    finalize.after_keepers(run, submission, allocation, job_script.output(log))
 except Superseded as error:
     sys.exit(f"hpcseq: {error}")
 except Unwritable as error:

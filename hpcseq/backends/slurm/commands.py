@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from hpcseq.backends.protocol import BackendError
 from hpcseq.config import units
 
 # PREEMPTED and NODE_FAIL may still turn into PENDING, so they end only once the job is forgotten.
@@ -43,17 +44,13 @@ _TRANSIENT = re.compile(
 )
 
 
-class SlurmError(Exception):
+class SlurmError(BackendError):
     """A Slurm command failed."""
 
-    @property
-    def is_transient(self) -> bool:
-        return bool(_TRANSIENT.search(str(self)))
-
-    @property
-    def is_over_limit(self) -> bool:
-        """Whether the user has as many jobs in the queue as the site allows."""
-        return bool(re.search(r"(Max|Grp)SubmitJob|job submit limit", str(self)))
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.is_transient = bool(_TRANSIENT.search(message))
+        self.is_over_limit = bool(re.search(r"(Max|Grp)SubmitJob|job submit limit", message))
 
 
 @dataclass(frozen=True)

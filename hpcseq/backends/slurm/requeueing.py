@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from hpcseq.backends.allocation import Allocation, SlurmAllocation
+from hpcseq.backends.protocol import Allocation
 from hpcseq.backends.slurm import commands, sbatch
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.config.schema import Config
@@ -21,20 +21,18 @@ _FOR_THE_FIRST_JOB = ("begin", "dependency", "hold")
 _ONE_AT_A_TIME = threading.Lock()  # or two threads could each submit a successor
 
 
-def go_on(
-    run: RunFolder, submission: int, allocation: Allocation, suspects: Sequence[str] = ()
+def request_next(
+    allocation: Allocation, old_id: str, run: RunFolder, submission: int, suspects: Sequence[str]
 ) -> list[str]:
     """Return those of the suspect hosts that the run will keep off.
 
     A second call does only what the first did not get to.
     """
-    if not isinstance(allocation, SlurmAllocation):
-        return []  # the local queue starts afresh any run whose keepers exit before its end
     if run.is_lost():
         return []
     options, avoided = _avoiding(run.config(), suspects)
     with _ONE_AT_A_TIME:
-        job_id = unwritable.retry(lambda: _next_job(run, submission, allocation, options))
+        job_id = unwritable.retry(lambda: _next_job(run, submission, allocation, old_id, options))
     if job_id and avoided:
         with suppress(SlurmError):
             commands.exclude(job_id, options["exclude"])
@@ -61,9 +59,9 @@ def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, 
 
 
 def _next_job(
-    run: RunFolder, number: int, allocation: SlurmAllocation, options: sbatch.Options
+    run: RunFolder, number: int, allocation: Allocation, old_id: str, options: sbatch.Options
 ) -> str | None:
-    submission, old_id = run.submission(), allocation.job_id
+    submission = run.submission()
     if not submission or submission.number != number or old_id in submission.earlier_jobs[:-1]:
         return None
     if old_id in submission.earlier_jobs:

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from hpcseq.backends.allocation import Interruption
+from hpcseq.backends.protocol import Interruption
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis.blame import blame
 from hpcseq.diagnosis.faults import own_fault

@@ -9,9 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from hpcseq.backends import job_script
-from hpcseq.backends.allocation import Allocation, Interruption
-from hpcseq.backends.slurm import requeueing
-from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.backends.protocol import Allocation, BackendError, Interruption
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis import storage_errors
 from hpcseq.runs import metrics, snapshots, unwritable
@@ -116,10 +114,10 @@ def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation) -> None:
     while not run.is_fenced(attempt.number):
         run.check_claim()
         try:
-            avoided = requeueing.go_on(run, submission, allocation, decision.exclude)
+            avoided = allocation.request_next(run, submission, decision.exclude)
             attempt.decision = replace(decision, exclude=avoided)
             break
-        except SlurmError as error:
+        except BackendError as error:
             if not error.is_transient:
                 reason = f"Slurm neither requeued the job nor took a new one ({error})"
                 attempt.decision = Decision("fail", reason, code="no_next_job")

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.backends.protocol import BackendError
 from hpcseq.runs.records import Failure
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
 from hpcseq.supervise.placement import Placement
@@ -21,7 +21,7 @@ async def explain(placement: Placement, group: WorkerGroup) -> Failure:
     else:
         rank = min(set(range(group.size)) - group.keepers.keys())
         message = f"the keeper of rank {rank} never reached keeper 0"
-        with suppress(SlurmError):
+        with suppress(BackendError):
             host = (await asyncio.to_thread(placement.allocation.hosts))[
                 rank * placement.nodes // group.size
             ]

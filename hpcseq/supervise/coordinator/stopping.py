@@ -3,9 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from hpcseq.backends.allocation import Interruption, SlurmAllocation
-from hpcseq.backends.slurm import requeueing
-from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.backends.protocol import BackendError, Interruption
 from hpcseq.config.schema import Config
 from hpcseq.supervise.coordinator.time_limit import TimeLimit
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
@@ -52,10 +50,8 @@ class Stopping:
         self._cause = self._cause or told or ("preempted" if self._group.signals else None)
         if told and self._wants_requeue():
             # Slurm is ending the job, and SIGKILL may come before the ranks are done.
-            with suppress(SlurmError):
-                await asyncio.to_thread(
-                    requeueing.go_on, run, self._placement.submission, allocation
-                )
+            with suppress(BackendError):
+                await asyncio.to_thread(allocation.request_next, run, self._placement.submission)
         return self._cause
 
     @property
@@ -77,8 +73,8 @@ class Stopping:
         self._group.wake()
         await self._group.until(lambda: self.limit.left_s <= _LAST_MOMENT_S)
         # This touches no file, since a stalled file server may be what has held the attempt up.
-        if self._wants_requeue() and isinstance(self._placement.allocation, SlurmAllocation):
-            with suppress(SlurmError):
+        if self._wants_requeue():
+            with suppress(BackendError):
                 await asyncio.to_thread(self._placement.allocation.requeue)
 
     async def _heed_signals(self) -> None:

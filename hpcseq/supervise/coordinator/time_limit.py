@@ -6,8 +6,7 @@ Slurm's own `--signal` comes up to a minute early, and kills ranks that do not e
 import asyncio
 from contextlib import suppress
 
-from hpcseq.backends.allocation import Allocation
-from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.backends.protocol import Allocation, BackendError
 from hpcseq.config.schema import Config
 from hpcseq.supervise.clock import AwakeClock
 
@@ -53,7 +52,7 @@ class TimeLimit:
         """Correct the count from Slurm's answers, more often as the end draws near."""
         soonest_s, latest_s = _ASK_AGAIN_S
         while True:
-            with suppress(SlurmError):
+            with suppress(BackendError):
                 if (left_s := await asyncio.to_thread(self._allocation.time_left_s)) is not None:
                     self._ends_at = self._clock.now() + left_s
             await asyncio.sleep(min(latest_s, max(soonest_s, (self.left_s - self.lead_s) / 2)))

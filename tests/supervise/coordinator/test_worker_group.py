@@ -3,7 +3,7 @@ import asyncio
 import msgspec
 import pytest
 
-from hpcseq.backends.allocation import LocalAllocation
+from hpcseq.backends.local.allocation import LocalAllocation
 from hpcseq.ipc import messages
 from hpcseq.runs.folder import RunFolder
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
