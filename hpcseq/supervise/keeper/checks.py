@@ -2,36 +2,21 @@
 
 import errno
 import os
-import platform
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from importlib import metadata
 
 from hpcseq.config.schema import Cluster
-from hpcseq.runs import unwritable
+from hpcseq.runs import unwritable, versions
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import CheckResult, Failure
 from hpcseq.supervise.keeper import gpu_check
 from hpcseq.supervise.placement import Placement
 
-_PACKAGES = ("hpcseq", "numpy", "sentencepiece", "submitit", "torch")
 _TRIAL_BYTES = 1 << 18
 _BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
 
 _gpu_findings: dict[str, CheckResult] = {}  # by allocation: a probe takes seconds
-
-
-@cache
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        try:
-            found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            found[package] = "none"
-    return found
 
 
 def before_attempt(placement: Placement, cluster: Cluster) -> list[CheckResult]:
@@ -64,7 +49,7 @@ def failure_to_start(error: OSError) -> Failure:
 
 def same_versions(submitted: Mapping[str, str]) -> CheckResult:
     """Warn of changed versions. An upgrade or a `module load` is no reason to fail a run."""
-    here = versions()
+    here = versions.installed()
     changes = [
         f"{name} is {here[name]} here but was {version} at submission"
         for name, version in submitted.items()
