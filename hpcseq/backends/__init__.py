@@ -1,12 +1,39 @@
-"""All that differs between Slurm and one machine."""
+"""All that differs between Slurm and one machine. `protocol.py` says what a backend does.
+
+The functions here are the only places that choose between backends.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from hpcseq.backends.local import allocation as local_allocation
-from hpcseq.backends.protocol import BatchJob, Task
+from hpcseq.backends.local.backend import LocalBackend
+from hpcseq.backends.protocol import Backend, BatchJob, Task
 from hpcseq.backends.slurm import allocation as slurm_allocation
+from hpcseq.backends.slurm.backend import SlurmBackend
+from hpcseq.config.schema import Config
 from hpcseq.runs.batch import JobBatch
+from hpcseq.runs.records import Submission
+
+LOCAL: Backend = LocalBackend()
+SLURM: Backend = SlurmBackend()
+# Work on several backends goes in this order, so that a scheduler that is down holds up no other.
+ALL = (LOCAL, SLURM)
+
+
+def of_config(config: Config) -> Backend:
+    """Return the backend that `cluster.kind` names."""
+    return next(backend for backend in ALL if backend.kind == config.cluster.kind)
+
+
+def of_submission(submission: Submission) -> Backend:
+    """Return the backend that a stored submission went to, by its `Destination`."""
+    return LOCAL if submission.local else SLURM
+
+
+def detect() -> Backend:
+    """Return the scheduler that this machine belongs to, or else `LOCAL`."""
+    return next(backend for backend in reversed(ALL) if backend.is_here())
 
 
 def task_of(words: Sequence[str]) -> Task:

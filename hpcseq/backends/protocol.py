@@ -1,12 +1,40 @@
-"""What hpcseq needs from a backend."""
+"""What hpcseq needs from a backend: a place where runs get their machines.
 
-from collections.abc import Sequence
+A backend has two sides. Submitters and observers hold a `Backend`, and the keepers inside a job
+hold an `Allocation`. Between them a backend has one duty: for each run of a batch, start one
+`python -m hpcseq.supervise WORDS...` for each rank, and once those have all exited, have
+`finalize.after_keepers` called. Slurm's batch script does that with `hpcseq.supervise.epilogue`.
+
+To add a backend:
+
+1. Make a folder beside `local/` and `slurm/`, with a class for each of the two protocols. Keepers
+   and `status` import it, so import nothing slow at the top. The local one is the shorter example.
+2. Allow its name as `cluster.kind` in `config/schema.py`, and add `conf/cluster/NAME.yaml`.
+3. In `backends/__init__.py`, add it to `ALL`, and teach `task_of` its WORDS.
+4. Let `of_submission` there recognise it. That takes a new field, with a default, in both
+   `Destination` and the stored `Submission`, which `launch/batches.py` copies it to.
+"""
+
+import signal
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+from hpcseq.config.schema import Config
+from hpcseq.errors import UsageError
+from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.folder import RunFolder
+from hpcseq.runs.records import Attempt, Failure, Handover, Process, Submission
+from hpcseq.runs.root import Root
 
 Interruption = Literal["preempted", "time_limit", "cancelled"]
+Phase = Literal[
+    "pending",
+    "started",
+    "ending",  # the scheduler is stopping its processes
+    "ended",  # for good, so the run's records are final
+    "elsewhere",  # it belongs to another cluster that shares the file system
+]
 
 
 class BackendError(Exception):
@@ -14,6 +42,161 @@ class BackendError(Exception):
 
     is_transient = False  # it did not answer, so it may or may not have done what was asked
     is_over_limit = False  # the user has as many jobs in the queue as the site allows
+
+    def for_user(self) -> UsageError:
+        """Return the error to show if nothing more is known about it."""
+        return UsageError(f"the scheduler failed ({self}); try again later")
+
+
+class Destination(NamedTuple):
+    """The fields of a stored `Submission` that say where it went."""
+
+    local: bool
+    cluster: str | None
+
+
+class Dependencies(NamedTuple):
+    """The ids of the jobs that a batch waits for."""
+
+    succeeded: Sequence[str] = ()  # if one of these fails, the batch must be dropped
+    ended: Sequence[str] = ()  # in any way
+
+
+class Submitted(NamedTuple):
+    """A run's latest submission, and the job or queue that has it."""
+
+    run: RunFolder
+    submission: Submission
+    handover: Handover | None  # None while it is being submitted
+
+    @property
+    def batch(self) -> JobBatch:
+        return Root.holding(self.run).batch(self.submission.batch)
+
+    @property
+    def job_id(self) -> str | None:
+        return self.handover.job_id(self.submission.index) if self.handover else None
+
+    @property
+    def queue(self) -> Process | None:
+        return self.handover.queue if self.handover else None
+
+    def mark_cancelled(self) -> None:
+        """Leave the mark that keepers look for before each attempt, or raise UsageError."""
+        try:
+            self.run.request_cancel(self.submission.number)
+        except OSError as error:
+            raise UsageError(
+                f"cannot cancel {self.run.id}, since its folder cannot be written "
+                f"({error.strerror}); try again once it can"
+            ) from None
+
+
+class Job(NamedTuple):
+    """What a backend knows about a run's job."""
+
+    phase: Phase
+    state: str = ""  # in the scheduler's own word, for the backend's `end_reason`
+    restarts: int = 0  # how often it was requeued
+    reason: str = ""  # why it is pending
+    expected_start: str | None = None  # while it is pending, as an ISO time
+    time_left_s: float | None = None  # while it runs
+
+
+class Backend(Protocol):
+    """A scheduler as submitters and observers see it.
+
+    A backend holds no state, and is called from several threads at once: it must not change the
+    process's environment, folder or streams. A method that asks the scheduler may raise
+    BackendError, and makes a fixed number of requests however many runs it is given.
+    """
+
+    @property
+    def kind(self) -> str:
+        """The value of `cluster.kind` that selects this backend."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def runs_in_foreground(self) -> bool:
+        """Whether `hpcseq run` follows its runs unless told to detach."""
+
+    @property
+    def reads_run_folders(self) -> bool:
+        """Whether it reads the records itself before it starts a run.
+
+        If so, it never starts a run that is marked as cancelled, and it waits for parents on any
+        backend. If not, it can wait only for its own jobs, which `submit` is given.
+        """
+
+    @property
+    def cache_s(self) -> float:
+        """How long an observer reuses an answer of `look_up`, to spare the scheduler."""
+
+    def is_here(self) -> bool:
+        """Return whether this machine can submit to it, even if it does not answer just now."""
+
+    # Submitting, in the order of the calls.
+
+    def batch_key(self, config: Config) -> object:
+        """Return a value whose `repr` is the same for runs that can share a batch."""
+
+    def check(self, configs: Sequence[Config]) -> None:
+        """Raise UsageError if these runs, which share a batch key, could not run. Submit none."""
+
+    def describe_cut(self, config: Config) -> str | None:
+        """Return a notice if the run will get less than it asks for."""
+
+    def script(self, config: Config, batch: JobBatch, size: int) -> str | None:
+        """Return the script that `submit` would send, if any, without asking the scheduler."""
+
+    def end_orphans(self, root: Root, runs: Collection[RunFolder], is_chosen: bool) -> None:
+        """Stop whatever still works for these ids, whose folders are gone, and wait for its exit.
+
+        Every backend is asked before new runs take the ids. Unless `is_chosen` by one of those
+        runs, it may not be installed at all, and must find that out quickly.
+        """
+
+    def max_batch_size(self) -> int:
+        """Return how many runs one batch may hold."""
+
+    def destination(self) -> Destination:
+        """Return what a submission must record for this backend to be found again."""
+
+    def submit(self, config: Config, batch: JobBatch, size: int, after: Dependencies) -> Handover:
+        """Start a batch of `size` runs that ask for the same as `config`, and hand it over.
+
+        Return what `batch.hand_over` returns: someone else may have given the batch up first. The
+        job must call that too as it starts, and exit if it gets another answer, since this process
+        may die at any point. A process started here inherits blocked SIGINT, SIGHUP and SIGTERM.
+        """
+
+    def refusal(self, error: BackendError, config: Config) -> UsageError:
+        """Explain to the user an error that `destination` or `submit` raised."""
+
+    # Observing and controlling.
+
+    def look_up(self, runs: Sequence[Submitted]) -> dict[RunFolder, Job]:
+        """Return the jobs of runs that have been handed over to a job or a queue.
+
+        A run that is left out counts as live, and its records say whether it has started.
+        """
+
+    def find_batches(self, names: Collection[str]) -> dict[str, Handover]:
+        """Return the jobs of batches whose submitter died before it could record them."""
+
+    def end_reason(self, submitted: Submitted, job: Job, attempt: Attempt | None) -> Failure:
+        """Return why a job ended though its last attempt, if any, did not end the run."""
+
+    def cancel(self, runs: Sequence[Submitted]) -> None:
+        """Ask live runs to stop, and call `mark_cancelled` on each. Do not wait for them."""
+
+    def signal_process(
+        self, job_id: str | None, host: str, pid: int, signum: signal.Signals
+    ) -> bool:
+        """Signal a rank or a keeper for a drill, and return whether it was there to get it."""
 
 
 class Allocation(Protocol):

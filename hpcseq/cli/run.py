@@ -4,8 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from hpcseq import api
-from hpcseq.backends.slurm import jobs
+from hpcseq import api, backends
 from hpcseq.cli.following import launch
 from hpcseq.config import frozen, sweep
 from hpcseq.config.compose import Composer
@@ -40,7 +39,9 @@ def _print_plan(requests: Sequence[Request], as_json: bool) -> None:
     for group in submit.groups(requests):
         config, script = group[0].config, None
         if not config.cluster.is_local:
-            script = jobs.script(config, Root.of(group[0].config).new_batch(), len(group))
+            script = backends.of_config(config).script(
+                config, Root.of(group[0].config).new_batch(), len(group)
+            )
         for request in group:
             run = RunFolder.of(request)
             plan = {"id": run.id, "name": request.config.name, "dir": str(run.dir)}

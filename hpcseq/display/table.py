@@ -136,7 +136,7 @@ def _left_text(each: Overview) -> str:
     if each.time_left_s is not None:
         return f"~{output.duration(each.time_left_s)}"
     job = each.status.job
-    if job and job.state == "RUNNING" and job.time_left_s is not None:
+    if job and job.time_left_s is not None:
         return f"{output.duration(job.time_left_s)} in job"
     return ""
 

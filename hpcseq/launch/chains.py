@@ -1,14 +1,15 @@
-"""Runs that start after others."""
+"""Runs that start after others: a child waits until its parents have completed."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
+from hpcseq import backends
 from hpcseq.config.request import Request
 from hpcseq.errors import UsageError
-from hpcseq.launch.batches import Waits
 from hpcseq.monitor import lookup
 from hpcseq.monitor.status import Observer
 from hpcseq.runs.folder import RunFolder
@@ -17,8 +18,15 @@ from hpcseq.runs.root import Root
 MAX_PARENTS = 1000
 
 
+class Parents(NamedTuple):
+    """What a run waits for before it starts."""
+
+    submissions: dict[str, int]  # the number of each parent's submission, by its run id
+    job_ids: list[str]  # of the live parents, where the backend has to be told of them
+
+
 def with_parent_ids(requests: Sequence[Request]) -> list[Request]:
-    """However a parent was named, its child is the same run."""
+    """Replace the names in `after` by run ids, so that a child's id depends on no spelling."""
 
     @cache
     def ids(root: str, names: tuple[str, ...], own_name: str) -> list[str]:
@@ -33,15 +41,16 @@ def with_parent_ids(requests: Sequence[Request]) -> list[Request]:
 
     found = {}
     for request in requests:
-        if names := tuple((config := request.config).parents):
-            config = replace(config, after=ids(config.root, names, config.name))
+        config = request.config
+        if config.parents:
+            config = replace(config, after=ids(config.root, tuple(config.parents), config.name))
             request = replace(request, config=config)
         found[config.root, request.id] = request
     return list(found.values())
 
 
 def children(root: Root) -> dict[RunFolder, list[str]]:
-    """The runs that come after others, each with its parents' ids."""
+    """Return the runs that come after others, each with its parents' ids."""
     found = {}
     for run in root.runs():
         with suppress(UsageError):
@@ -51,7 +60,7 @@ def children(root: Root) -> dict[RunFolder, list[str]]:
 
 
 def awaited_by(request: Request) -> list[str]:
-    """A run that has once started waits no more."""
+    """Return the ids of the parents to wait for. A run that has once started waits for none."""
     config = request.config
     has_started = config.parents and RunFolder.of(request).attempt_numbers()
     return [] if has_started else config.parents
@@ -60,47 +69,56 @@ def awaited_by(request: Request) -> list[str]:
 def check(requests: Sequence[Request], fresh: bool = False) -> None:
     """Refuse a child that could never start, and a fresh start that would strand one."""
     ids = {request.id for request in requests}
-    kinds = {}
+    distinct = {}  # one request stands for all that have the same parents and backend
     for request in requests:
         config = request.config
-        parents = config.parents if fresh else awaited_by(request)
-        kinds[config.root, config.cluster.is_local, tuple(parents)] = request
-    for (*_, parent_ids), request in kinds.items():
-        _waits(request, [parent for parent in parent_ids if parent not in ids])
-    for root in {request.config.root for request in requests} if fresh else ():
-        needy = [run for run, parents in children(Root(Path(root))).items() if ids & {*parents}]
-        for child in Observer(skips_damaged=True).look(needy):
-            if child.is_live:
-                raise UsageError(
-                    f"{child.run.id} is {child.state}, and comes after a run that --fresh would "
-                    "move; cancel it first"
-                )
+        parent_ids = config.parents if fresh else awaited_by(request)
+        distinct[config.root, config.cluster.kind, tuple(parent_ids)] = request
+    for (_, _, awaited), request in distinct.items():
+        _look_up(request, [parent for parent in awaited if parent not in ids])
+    if fresh:
+        for root in {Root.of(request.config) for request in requests}:
+            _refuse_live_children(root, ids)
 
 
-def waits(request: Request) -> Waits:
-    return _waits(request, awaited_by(request))
+def _refuse_live_children(root: Root, parent_ids: set[str]) -> None:
+    dependent = [run for run, ids in children(root).items() if parent_ids.intersection(ids)]
+    for child in Observer(skips_damaged=True).look(dependent):
+        if child.is_live:
+            raise UsageError(
+                f"{child.run.id} is {child.state}, and comes after a run that --fresh would "
+                "move; cancel it first"
+            )
 
 
-def _waits(request: Request, parent_ids: Sequence[str]) -> Waits:
-    root, found = Root.of(request.config), Waits({}, [])
+def parents_of(request: Request) -> Parents:
+    """Look up what the run has to wait for, or raise UsageError if it could never start."""
+    return _look_up(request, awaited_by(request))
+
+
+def _look_up(request: Request, parent_ids: Sequence[str]) -> Parents:
+    root, backend = Root.of(request.config), backends.of_config(request.config)
+    found = Parents(submissions={}, job_ids=[])
     for parent in Observer().look(list(map(root.run, parent_ids))):
         name = parent.run.id
         if not parent.run.exists:
             raise UsageError(f"{request.id} is to run after {name}, which is gone; run that again")
-        if failure := parent.failure:
-            reason = failure.first_line
+        if parent.failure:
             raise UsageError(
-                f"{request.id} is to run after {name}, which did not complete ({reason}); "
-                "resume that first"
+                f"{request.id} is to run after {name}, which did not complete "
+                f"({parent.failure.first_line}); resume that first"
             )
         assert parent.submission
-        found.parents[name] = parent.submission.number
-        if parent.is_live and parent.other_cluster and not request.config.cluster.is_local:
+        found.submissions[name] = parent.submission.number
+        if not parent.is_live or backend.reads_run_folders:
+            continue
+        if parent.other_cluster:
             raise UsageError(
                 f"{name} is on the cluster {parent.other_cluster}; submit there, or let it end"
             )
-        if parent.is_live and parent.job_id:
-            found.dependency.append(f"afterok:{parent.job_id}")
-        elif parent.is_live and not request.config.cluster.is_local:
-            raise UsageError(f"Slurm cannot wait for {name}, which has no job; let it end first")
+        if not parent.job_id or parent.backend is not backend:
+            raise UsageError(
+                f"{backend.name} cannot wait for {name}, which has no job; let it end first"
+            )
+        found.job_ids.append(parent.job_id)
     return found

@@ -1,26 +1,24 @@
-"""This machine's scheduler: a process that runs one batch, in order, and exits."""
+"""`python -m hpcseq.launch.local_queue BATCH`: this machine's scheduler, for one batch.
+
+The local backend starts this process. It starts the batch's runs in order, as cores and GPUs come
+free, starts again those that ask for a requeue, and exits when all have ended. It is the part of
+that backend that needs the layers above it: it observes parents, and finalizes attempts.
+"""
 
 import os
-import secrets
-import shlex
 import signal
-import socket
-import subprocess
 import sys
 import time
 import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-import psutil
-import submitit
-
-from hpcseq.backends import job_script
 from hpcseq.backends.local import machine
-from hpcseq.backends.local.allocation import LocalAllocation
+from hpcseq.backends.local.backend import handover_to_queue
+from hpcseq.backends.local.job import LocalJob
 from hpcseq.backends.local.slots import Lease, Slots
 from hpcseq.config.schema import Cluster, Resources
 from hpcseq.console import notice
@@ -28,120 +26,50 @@ from hpcseq.monitor.status import Observer
 from hpcseq.runs import unwritable
 from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.folder import RunFolder
-from hpcseq.runs.records import Handover, Process
 from hpcseq.supervise.coordinator import finalize
 
 _POLL_S, _LONGEST_POLL_S = 0.05, 0.5
-_STRAGGLERS_S = 15  # as srun's --wait: once a keeper has exited, the rest get this long
-_NO_LIMIT_MIN = 10**7
 
 
-def start(batch: JobBatch) -> Handover:
-    """Start the batch's queue, apart from this terminal."""
-    with batch.queue_log.open("ab") as log:
-        queue = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(batch.dir)],
-            cwd=batch.dir,  # `-m` would let the user's modules shadow Python's own
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    return _as_queue(queue.pid)
-
-
-def _as_queue(pid: int) -> Handover:
-    return Handover(queue=Process(socket.gethostname(), pid, time.time()))
-
-
-class LocalJob:
-    """One allocation of a run: a gang of keepers under submitit."""
-
-    def __init__(self, batch: JobBatch, run: RunFolder, submission: int, lease: Lease):
-        self.run, self.submission, self.lease = run, submission, lease
-        self._batch, self._size = batch, _plan(run)[1]
-        self._allocation = LocalAllocation(secrets.token_hex(4))
-        self._keepers: list[psutil.Process] = []
-        self._began = time.monotonic()
-        self._short_since: float | None = None
-        executor = submitit.LocalExecutor(batch.dir)
-        executor.update_parameters(
-            tasks_per_node=self._size.node_ranks, timeout_min=_NO_LIMIT_MIN, stderr_to_stdout=True
-        )
-        self._job: submitit.Job[None] = executor._submit_command(shlex.join(self._keeper()))
-
-    def _keeper(self) -> list[str]:
-        shares = (self._size.gpus_per_node, self._size.cpus_per_proc)
-        placement = (
-            self.run.dir,
-            self.submission,
-            self._allocation.name,
-            *shares,
-            self._batch.name,
-        )
-        keeper = [sys.executable, "-m", "hpcseq.supervise", *map(str, placement)]
-        if lines := job_script.setup(_plan(self.run)[0].setup):
-            there, back = (["cd", str(path)] for path in (self.run.identity.cwd, self._batch.dir))
-            lines = [shlex.join(there), *lines, shlex.join(back), 'exec "$@"']
-            keeper = ["bash", "-c", "\n".join(lines), "setup", *keeper]
-        if self.lease.gpus:  # submitit can number NVIDIA's GPUs, but knows no UUIDs and no ROCm
-            keeper = [*machine.showing_only(self.lease.gpus), *keeper]
-        return keeper
-
-    @property
-    def pause_s(self) -> float:
-        """Until the next look: short runs are quick to follow, and long ones are left in peace."""
-        return min(_LONGEST_POLL_S, max(_POLL_S, (time.monotonic() - self._began) / 50))
-
-    def is_running(self) -> bool:
-        job_is_running = not self._job.done()
-        if job_is_running and len(self._keepers) < self._size.node_ranks:
-            with suppress(psutil.Error):
-                self._keepers = psutil.Process(int(self._job.job_id)).children()
-        keepers = [keeper for keeper in self._keepers if _is_alive(keeper)]
-        if 0 < len(keepers) < self._size.node_ranks:
-            self._short_since = self._short_since or time.monotonic()
-            if time.monotonic() - self._short_since > _STRAGGLERS_S:
-                for keeper in keepers:
-                    with suppress(psutil.Error):
-                        keeper.kill()
-        else:
-            self._short_since = None
-        return job_is_running or bool(keepers)
-
-    def settle(self) -> None:
-        job_output = job_script.output(self._batch.job_log(self._job.job_id))
-        finalize.after_keepers(self.run, self.submission, self._allocation, job_output)
-
-
-def work_through(batch: JobBatch) -> None:
+def run_batch(batch: JobBatch) -> None:
     slots = Slots(batch.root_dir)
     waiting = deque(batch.members())
     _await_parents(batch, waiting)
     running: list[LocalJob] = []
     while waiting or running:
-        for job in [job for job in running if not job.is_running()]:
+        for job in [job for job in running if not job.poll()]:
             running.remove(job)
             job.lease.release()
             with _sparing_the_others(batch):
-                job.settle()
-                waiting.appendleft((job.run, job.submission))
+                finalize.after_keepers(job.run, job.submission, job.allocation, job.output())
+                waiting.appendleft((job.run, job.submission))  # dropped below, if it has ended
         while waiting:
             run, submission = waiting[0]
             with _sparing_the_others(batch):
                 if _is_wanted(run, submission):
                     cluster, size = _plan(run)
-                    if len(running) == cluster.max_parallel or not (lease := slots.take(size)):
+                    lease = None if len(running) == cluster.max_parallel else slots.take(size)
+                    if not lease:
                         break
-                    running.append(_start_job(batch, run, submission, lease))
+                    running.append(_start_job(batch, run, submission, size, lease))
             waiting.popleft()
-        time.sleep(min((job.pause_s for job in running), default=4 * _POLL_S if waiting else 0))
+        if running:
+            time.sleep(min(map(_pause_s, running)))
+        elif waiting:  # another queue holds the cores
+            time.sleep(4 * _POLL_S)
 
 
-def _start_job(batch: JobBatch, run: RunFolder, submission: int, lease: Lease) -> LocalJob:
+def _pause_s(job: LocalJob) -> float:
+    """Return the time until the next poll: short for a young job, and longer as it ages."""
+    return min(_LONGEST_POLL_S, max(_POLL_S, (time.monotonic() - job.started) / 50))
+
+
+def _start_job(
+    batch: JobBatch, run: RunFolder, submission: int, size: Resources, lease: Lease
+) -> LocalJob:
     try:
         unwritable.retry(batch.check_writable)  # submitit would die of it in another process
-        return LocalJob(batch, run, submission, lease)
+        return LocalJob(batch, run, submission, size, lease)
     except Exception:
         lease.release()
         raise
@@ -149,7 +77,7 @@ def _start_job(batch: JobBatch, run: RunFolder, submission: int, lease: Lease) -
 
 @contextmanager
 def _sparing_the_others(batch: JobBatch) -> Iterator[None]:
-    """One damaged run must not strand its batch. It counts as failed once the queue has exited."""
+    """Log one run's error and carry on. That run counts as failed once the queue has exited."""
     try:
         yield
     except unwritable.Unwritable as error:
@@ -160,6 +88,7 @@ def _sparing_the_others(batch: JobBatch) -> Iterator[None]:
 
 @lru_cache(maxsize=1)  # the head of the queue is asked again and again
 def _plan(run: RunFolder) -> tuple[Cluster, Resources]:
+    """Return the run's cluster settings, and its request cut to fit this machine."""
     config = run.config()
     return config.cluster, machine.fit(config.resources)
 
@@ -169,16 +98,17 @@ def _is_wanted(run: RunFolder, submission: int) -> bool:
 
 
 def _await_parents(batch: JobBatch, members: Sequence[tuple[RunFolder, int]]) -> None:
-    """The runs of one batch all wait for the same."""
+    """Wait until the batch's runs, which all have the same parents, need wait no longer."""
     observer = Observer(skips_damaged=True)
     for run, number in members:
         with _sparing_the_others(batch):
             if not _is_current(run, number):
                 continue
-            if not ((submission := run.submission()) and submission.after):
+            submission = run.submission()
+            if not (submission and submission.after):
                 return
             while _is_current(run, number) and any(
-                each.waiting_for.startswith("after") for each in observer.look([run])
+                status.awaited_parent for status in observer.look([run])
             ):
                 time.sleep(_LONGEST_POLL_S)
 
@@ -188,15 +118,9 @@ def _is_current(run: RunFolder, number: int) -> bool:
     return latest is not None and latest.number == number
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 if __name__ == "__main__":
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the submitter held some back
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the submitter had blocked some
     own_batch = JobBatch(Path(sys.argv[1]))
-    handover = unwritable.retry(lambda: own_batch.hand_over(_as_queue(os.getpid())))
+    handover = unwritable.retry(lambda: own_batch.hand_over(handover_to_queue(os.getpid())))
     if handover.queue and handover.queue.pid == os.getpid():
-        work_through(own_batch)
+        run_batch(own_batch)

@@ -1,19 +1,19 @@
-"""Submitting what is missing of the requested runs, and nothing twice."""
+"""Submitting the requested runs that are new or stopped. Repeating a request is harmless."""
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hpcseq.backends.local import machine
-from hpcseq.backends.slurm import commands, sbatch
-from hpcseq.backends.slurm.throttle import Throttle
+from hpcseq import backends
+from hpcseq.backends.protocol import Backend, BackendError, Dependencies
 from hpcseq.config.request import Request
 from hpcseq.console import notice
 from hpcseq.errors import UsageError
-from hpcseq.launch import batches, chains, orphans
-from hpcseq.launch.batches import Order
+from hpcseq.launch import batches, chains
+from hpcseq.launch.batches import Candidate
 from hpcseq.launch.snapshot import Snapshots
+from hpcseq.launch.throttle import Throttle
 from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import NOBODY
@@ -25,12 +25,12 @@ _MAX_NAMED = 3
 
 
 def groups(requests: Sequence[Request]) -> list[list[Request]]:
-    """Requests that can share one job array, or one local queue."""
+    """Split the requests into groups that can each share one job array, or one local queue."""
     grouped: dict[str, list[Request]] = {}
     for request in requests:
         config, cluster = request.config, request.config.cluster
-        shape = None if cluster.is_local else (sbatch.options(config), cluster.setup)
-        key = (config.root, chains.awaited_by(request), cluster.max_parallel, shape)
+        shape = backends.of_config(config).batch_key(config)
+        key = (config.root, chains.awaited_by(request), cluster.kind, cluster.max_parallel, shape)
         grouped.setdefault(repr(key), []).append(request)
     return list(grouped.values())
 
@@ -38,14 +38,12 @@ def groups(requests: Sequence[Request]) -> list[list[Request]]:
 def check(requests: Sequence[Request]) -> None:
     """Refuse what could not run, before anything is written."""
     for group in groups(requests):
-        Root.of(group[0].config).check_writable()
-        if not group[0].config.cluster.is_local:
-            sbatch.check(sbatch.options(group[0].config))
+        configs = [request.config for request in group]
+        Root.of(configs[0]).check_writable()
+        backends.of_config(configs[0]).check(configs)
     chains.check(requests)
-    for request in requests:
-        if request.config.cluster.is_local:
-            machine.fit(request.config.resources)
-    for request in {(r.cwd, *r.command[:1], repr(r.config.cluster)): r for r in requests}.values():
+    by_program = {(r.cwd, *r.command[:1], repr(r.config.cluster)): r for r in requests}
+    for request in by_program.values():
         _check_program(request)
 
 
@@ -56,37 +54,52 @@ def submit(
     fresh: bool = False,
     snapshots: Snapshots | None = None,
 ) -> None:
-    """Start the checked requests that are new or stopped, and say where the others stand."""
+    """Start the checked requests that are new or stopped, and say where the others stand.
+
+    With `keep_code`, a stopped run continues with its old snapshot. With `fresh`, existing runs are
+    set aside and start from nothing.
+    """
     snapshots = snapshots or Snapshots()
-    if new := [request for request in requests if not RunFolder.of(request).exists]:
-        orphans.end(new)
+    _end_orphans([request for request in requests if not RunFolder.of(request).exists])
     known = _look_once_stopped(requests)
     if fresh:
         # These may refuse, and then nothing should have moved.
         chains.check(requests, fresh=True)
         snapshots.read_all(requests)
         _set_aside(list(known.values()))
-        orphans.end([request for request in requests if RunFolder.of(request) in known])
+        _end_orphans([request for request in requests if RunFolder.of(request) in known])
         known = {}
     remarks: dict[str, list[str]] = {}
-    orders = []
+    candidates = []
     for request in requests:
-        order, remark = _order(request, known.get(RunFolder.of(request)), snapshots, keep_code)
-        orders += [order] if order else []
-        remarks.setdefault(remark, []).append(request.id)
+        candidate, remark = _plan(request, known.get(RunFolder.of(request)), snapshots, keep_code)
+        if candidate:
+            candidates.append(candidate)
+        if remark:
+            remarks.setdefault(remark, []).append(request.id)
     for remark, ids in remarks.items():
-        for subject in ids if len(ids) <= _MAX_NAMED else [f"each of {len(ids):,} runs"]:
-            if remark:
-                notice(f"{subject} {remark}")
-    while orders := _submit_all(orders, snapshots):
+        subjects = ids if len(ids) <= _MAX_NAMED else [f"each of {len(ids):,} runs"]
+        for subject in subjects:
+            notice(f"{subject} {remark}")
+    while contested := _submit_all(candidates, snapshots):
         time.sleep(_RIVAL_POLL_S)
-        known = _look([order.request for order in orders])
-        again = (_order_again(order, known.get(RunFolder.of(order.request))) for order in orders)
-        orders = [order for order in again if order]
+        known = _look([each.request for each in contested])
+        again = (_plan_again(each, known.get(RunFolder.of(each.request))) for each in contested)
+        candidates = [candidate for candidate in again if candidate]
+
+
+def _end_orphans(requests: Sequence[Request]) -> None:
+    """Stop whatever still works for the ids of these new runs, and wait until it has exited."""
+    for root in {Root.of(request.config) for request in requests}:
+        own = [request for request in requests if Root.of(request.config) == root]
+        runs = set(map(RunFolder.of, own))
+        chosen = {backends.of_config(request.config) for request in own}
+        for backend in backends.ALL:
+            backend.end_orphans(root, runs, is_chosen=backend in chosen)
 
 
 def _look_once_stopped(requests: Sequence[Request]) -> dict[RunFolder, Status]:
-    """Wait for runs that are stopping. Just after `scancel`, a run still counts as running."""
+    """Return the statuses once no run is stopping. Just after `scancel`, one counts as running."""
     known = _look(requests)
     deadline = time.monotonic() + _STOPPING_S
     if stopping := [run for run in known if known[run].is_stopping()]:
@@ -104,45 +117,50 @@ def _look_once_stopped(requests: Sequence[Request]) -> dict[RunFolder, Status]:
 
 
 def _look(requests: Sequence[Request]) -> dict[RunFolder, Status]:
+    """Return the statuses of the runs that exist, and make the handovers that they show final."""
     runs = list(map(RunFolder.of, requests))
     if blocked := next((run for run in runs if run.is_foreign), None):
         raise UsageError(f"{blocked.dir} is in the way, and holds no run; move it elsewhere")
     statuses = {status.run: status for status in Observer().look([r for r in runs if r.exists])}
     # Write down what became of batches whose submitter did not, so that no late job can differ.
-    said = {s.batch: s.handover for s in statuses.values() if s.submission and s.handover}
-    if [batch for batch, handover in said.items() if batch.hand_over(handover) != handover]:
-        return _look(requests)
-    return statuses
+    seen = {s.batch: s.handover for s in statuses.values() if s.submission and s.handover}
+    recorded = {batch: batch.hand_over(handover) for batch, handover in seen.items()}
+    return statuses if recorded == seen else _look(requests)
 
 
-def _order(
+def _plan(
     request: Request, status: Status | None, snapshots: Snapshots, keep_code: bool
-) -> tuple[Order | None, str]:
-    """What to submit for the request, if anything, and what to tell the user of it."""
+) -> tuple[Candidate | None, str]:
+    """Return what to submit for the request, if anything, and a remark for the user or ""."""
     last = status.submission if status else None
     old = last.code if last else None
     has_changed = old is not None and snapshots.has_changed(request, old)
     if status and last and status.is_live and not status.handover:
-        return Order(request, last.number, snapshots.code_of(request)), ""  # should its rival fail
+        # A rival is submitting it. The claim will fail, and be tried again should the rival fail.
+        return Candidate(request, last.number, snapshots.code_of(request)), ""
     if status and (status.is_live or status.state == "completed"):
-        changed = ", with code that has changed since; `hpcseq run --fresh` starts it anew"
-        return None, f"is already {status.state}{changed * has_changed}"
+        remark = f"is already {status.state}"
+        if has_changed:
+            remark += ", with code that has changed since; `hpcseq run --fresh` starts it anew"
+        return None, remark
     if status:
         status.run.checkpoints.refuse_newer()
     number = last.number + 1 if last else 1
     if old and keep_code and request.config.snapshot:
-        remark = "goes on with its old code; --new-code would take today's"
-        return Order(request, number, old), remark * has_changed
-    remark = "goes on with the code as it is now"
-    return Order(request, number, snapshots.code_of(request)), remark * has_changed
+        remark = "goes on with its old code; --new-code would take today's" if has_changed else ""
+        return Candidate(request, number, old), remark
+    remark = "goes on with the code as it is now" if has_changed else ""
+    return Candidate(request, number, snapshots.code_of(request)), remark
 
 
-def _order_again(order: Order, status: Status | None) -> Order | None:
-    """Another submitter had claimed the run. It is ours again only if that one came to nothing."""
+def _plan_again(candidate: Candidate, status: Status | None) -> Candidate | None:
+    """Return what to try next for a run that a rival had claimed, or None if the rival has won."""
     number = status.submission.number if status and status.submission else 0
-    if not status or number < order.number or status.handover == NOBODY:
-        return order._replace(number=number + 1)
-    return order._replace(number=number) if status.is_live and not status.handover else None
+    if not status or number < candidate.number or status.handover == NOBODY:  # it came to nothing
+        return candidate._replace(number=number + 1)
+    if status.is_live and not status.handover:  # it is still submitting
+        return candidate._replace(number=number)
+    return None
 
 
 def _set_aside(statuses: Sequence[Status]) -> None:
@@ -151,51 +169,63 @@ def _set_aside(statuses: Sequence[Status]) -> None:
     moved = {status.run.id: Root.holding(status.run).set_aside(status.run) for status in statuses}
     if len(moved) > _MAX_NAMED:
         notice(f"the {len(moved):,} old runs are now in {next(iter(moved.values())).parent}")
-    for run_id in moved if len(moved) <= _MAX_NAMED else ():
-        notice(f"the old {run_id} is now {moved[run_id]}")
+    else:
+        for run_id, folder in moved.items():
+            notice(f"the old {run_id} is now {folder}")
 
 
-def _submit_all(orders: Sequence[Order], snapshots: Snapshots) -> list[Order]:
-    """Return the orders whose runs another submitter has claimed."""
-    left = {RunFolder.of(order.request): order for order in orders}
-    throttle, array_size = Throttle(), 0
-    for group in groups([order.request for order in orders]):
-        config, waiting = group[0].config, [left[RunFolder.of(request)] for request in group]
+def _submit_all(candidates: Sequence[Candidate], snapshots: Snapshots) -> list[Candidate]:
+    """Submit the candidates, and return those whose runs another submitter has claimed."""
+    left = {RunFolder.of(candidate.request): candidate for candidate in candidates}
+    batchers = {backend: _Batcher(backend, snapshots) for backend in backends.ALL}
+    for group in groups([candidate.request for candidate in candidates]):
+        batcher = batchers[backends.of_config(group[0].config)]
         try:
-            while waiting:
-                size = len(waiting)
-                if size > 1 and not config.cluster.is_local:
-                    array_size = array_size or commands.max_array_size()
-                    size = min(size, array_size)
-                try:
-                    for run in _submit_batch(waiting[:size], throttle, snapshots):
-                        del left[run]
-                    del waiting[:size]
-                except commands.SlurmError as error:
-                    if not error.is_over_limit or size == 1:
-                        raise sbatch.refusal(error, sbatch.options(config)) from None
-                    array_size = size // 2  # a part may still fit
+            for run in batcher.submit([left[RunFolder.of(request)] for request in group]):
+                del left[run]
         except UsageError as error:
-            if len(left) == len(orders):
+            if len(left) == len(candidates):
                 raise
-            done = f"{len(orders) - len(left):,} of {len(orders):,} runs were submitted"
+            done = f"{len(candidates) - len(left):,} of {len(candidates):,} runs were submitted"
             raise UsageError(f"{error} ({done}, and the same command submits the rest)") from None
     return list(left.values())
 
 
-def _submit_batch(
-    orders: Sequence[Order], throttle: Throttle, snapshots: Snapshots
-) -> list[RunFolder]:
-    request = orders[0].request
-    waits, limit = chains.waits(request), request.config.cluster.max_parallel
-    waits.dependency.extend(throttle.dependency(limit, len(orders)))
-    runs, handover = batches.submit(Root.of(request.config), orders, waits, snapshots)
-    if handover.job:
-        throttle.add(limit, len(orders), handover.job)
-    return runs
+class _Batcher:
+    """Cuts the groups of one sweep into batches that a backend takes, and throttles them."""
+
+    def __init__(self, backend: Backend, snapshots: Snapshots) -> None:
+        self._backend, self._snapshots = backend, snapshots
+        self._throttle = Throttle()
+        self._max_size: int | None = None  # asked for only once a group has several runs
+
+    def submit(self, group: list[Candidate]) -> Iterator[RunFolder]:
+        """Submit a group, and yield each run that was claimed and handed over."""
+        while group:
+            size = len(group)
+            if size > 1:
+                self._max_size = self._max_size or self._backend.max_batch_size()
+                size = min(size, self._max_size)
+            try:
+                yield from self._submit_batch(group[:size])
+                group = group[size:]
+            except BackendError as error:
+                if not error.is_over_limit or size == 1:
+                    raise self._backend.refusal(error, group[0].request.config) from None
+                self._max_size = size // 2  # a part may still fit
+
+    def _submit_batch(self, candidates: Sequence[Candidate]) -> list[RunFolder]:
+        request, size = candidates[0].request, len(candidates)
+        parents, limit = chains.parents_of(request), request.config.cluster.max_parallel
+        after = Dependencies(parents.job_ids, ended=self._throttle.jobs_to_await(limit, size))
+        runs, handover = batches.submit(candidates, parents.submissions, after, self._snapshots)
+        if handover.job:
+            self._throttle.add(limit, size, handover.job)
+        return runs
 
 
 def _check_program(request: Request) -> None:
+    """Refuse a command that cannot be found, unless the job may get another PATH."""
     if not Path(request.cwd).is_dir():
         raise UsageError(f"{request.id} starts in {request.cwd}, which is gone; put it back")
     cluster = request.config.cluster

@@ -36,7 +36,7 @@ class Overview:
     @property
     def expected_start(self) -> str | None:
         job = self.status.job
-        return job.start if job and job.state == "PENDING" else None
+        return job.expected_start if job else None
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from hpcseq.backends.local import machine
-from hpcseq.backends.slurm import commands
+from hpcseq import backends
+from hpcseq.backends import processes
+from hpcseq.backends.protocol import Backend, BackendError, Job, Submitted
 from hpcseq.console import notice, warn_skipped
 from hpcseq.errors import UsageError
 from hpcseq.monitor import end_reason
@@ -23,27 +25,28 @@ from hpcseq.runs.records import (
     State,
     Submission,
 )
-from hpcseq.runs.root import Root
 
-_ASK_SLURM_EVERY_S = 10
 _SUBMITTING_S = 300  # after that a batch may be taken from its submitter, which is safe anyhow
 
 
 @dataclass(frozen=True)
 class Status:
+    """Where one run stood when it was looked at."""
+
     run: RunFolder
     state: State
     submission: Submission | None
     attempt: Attempt | None  # the last one
     handover: Handover | None = None  # None while it is being submitted
-    job: commands.Job | None = None  # of a live run
+    job: Job | None = None  # of a live run, if its backend has said anything
     other_cluster: str | None = None  # the one that has a live run's job, if it is not this one
-    waiting_for: str = ""
+    waiting_for: str = ""  # why it is queued, for people to read
+    awaited_parent: str | None = None  # the id of a live run that it waits for
     vanished: Failure | None = None  # the job's end, where no attempt recorded it
 
     @classmethod
     def unrecorded(cls, run: RunFolder) -> "Status":
-        """The status of a run whose folder was deleted, wholly or in part."""
+        """Return the status of a run whose folder was deleted, wholly or in part."""
         reason = "it has no record of a submission" if run.exists else "its folder was deleted"
         return cls(run, "failed", None, None, NOBODY, vanished=Failure("exit", reason))
 
@@ -52,21 +55,29 @@ class Status:
         return self.state in ("queued", "running")
 
     def is_stopping(self) -> bool:
-        """Whether the run is live, but was told to cancel, or Slurm is ending its job."""
+        """Return whether the run is live, but was told to cancel or its job is being ended."""
         if not (self.is_live and self.submission):
             return False
         failure = self.own_attempt.failure if self.own_attempt else None
         return (
-            (self.job is not None and self.job.state == "COMPLETING")
+            (self.job is not None and self.job.phase == "ending")
             or (failure is not None and failure.cause == "cancelled")
             or self.run.cancel_requested(self.submission.number)
         )
 
     @property
+    def submitted(self) -> Submitted:
+        assert self.submission
+        return Submitted(self.run, self.submission, self.handover)
+
+    @property
+    def backend(self) -> Backend:
+        assert self.submission
+        return backends.of_submission(self.submission)
+
+    @property
     def job_id(self) -> str | None:
-        if self.submission and self.handover:
-            return self.handover.job_id(self.submission.index)
-        return None
+        return self.submitted.job_id if self.submission else None
 
     @property
     def queue(self) -> Process | None:
@@ -74,8 +85,7 @@ class Status:
 
     @property
     def batch(self) -> JobBatch:
-        assert self.submission
-        return Root.holding(self.run).batch(self.submission.batch)
+        return self.submitted.batch
 
     @property
     def own_attempt(self) -> Attempt | None:
@@ -92,33 +102,36 @@ class Status:
 
 
 class Observer:
-    """Looks at runs as often as asked, writes nothing, and spares the controller."""
+    """Looks at runs as often as asked, writes nothing, and spares the scheduler.
+
+    It reuses a backend's answers for that backend's `cache_s`, and asks sooner only about a run
+    that is new to it. Use it from one thread at a time.
+    """
 
     def __init__(self, *, skips_damaged: bool = False) -> None:
-        self.complaint: str | None = None  # why Slurm's last answer is missing
         self._skips_damaged = skips_damaged
         self._damaged: set[RunFolder] = set()
-        self._asked_at = -math.inf
-        self._jobs: dict[
-            str, commands.Job | str
-        ] = {}  # a forgotten job has at most a recorded state
-        self._foreign: set[str] = set()  # batches that were submitted to another cluster
+        self._caches = {backend: _JobCache(backend) for backend in backends.ALL}
+        # Both by the batch's name.
         self._handovers: dict[str, Handover] = {}  # recorded, and so final
         self._adopted: dict[str, Handover] = {}  # of batches whose submitter left no record
 
+    @property
+    def complaint(self) -> str | None:
+        """Why a backend's latest answer is missing, if one is."""
+        return next((cache.complaint for cache in self._caches.values() if cache.complaint), None)
+
     def look(self, runs: Sequence[RunFolder]) -> list[Status]:
-        recorded = self._read_with_parents(runs)
-        unended = [status for status in recorded.values() if status.is_live]
-        # Processes and the scheduler first: once those are gone, the records are final.
-        orphans = {batch for batch in self._unanswered(unended) if not _is_in_hand(batch)}
-        self._ask_slurm(unended, orphans & self._unanswered(unended))
-        queues = {self._with_handover(status).queue for status in unended}
-        dead_queues = {queue for queue in queues if queue and _is_alive(queue) is False}
-        statuses = dict(recorded)
+        """Return the runs' statuses in order, without the damaged ones if those are skipped."""
+        statuses = self._read_with_parents(runs)
+        unended = [status for status in statuses.values() if status.is_live]
+        # Ask the backends before reading again: once a job is gone, its records are final.
+        for backend, cache in self._caches.items():
+            self._ask(cache, [status for status in unended if status.backend is backend])
         for status in unended:
             del statuses[status.run]
             with self._guarding(status.run):
-                statuses[status.run] = self._settled(self._with_handover(status), dead_queues)
+                statuses[status.run] = self._with_job(self._with_handover(status))
         children = [run for run in statuses if _awaits_parents(statuses[run])]
         for child in sorted(children, key=lambda run: run.identity.created):
             statuses[child] = _after_parents(statuses[child], statuses)
@@ -137,7 +150,7 @@ class Observer:
         return found
 
     def _read(self, run: RunFolder) -> Status:
-        """As far as the folder tells: a run with no recorded end counts as queued."""
+        """Return what the folder alone tells. A run with no recorded end counts as queued."""
         if not (submission := run.submission()):
             return Status.unrecorded(run)
         status = Status(run, "queued", submission, run.last_attempt())
@@ -152,71 +165,51 @@ class Observer:
             self._handovers[name] = recorded
         return replace(status, handover=self._handovers.get(name) or self._adopted.get(name))
 
-    def _unanswered(self, statuses: Sequence[Status]) -> set[JobBatch]:
+    def _ask(self, cache: "_JobCache", unended: Sequence[Status]) -> None:
+        """Bring up to date what is known of one backend's runs."""
+        abandoned = {b for b in self._without_handover(unended) if not _is_being_submitted(b)}
+        # Read again: a submitter may have recorded its job and left since the first reading.
+        abandoned &= self._without_handover(unended)
+        if cache.has_just_failed():
+            return
+        try:
+            if names := [batch.name for batch in abandoned]:
+                found = cache.backend.find_batches(names)
+                self._adopted |= {name: found.get(name, NOBODY) for name in names}
+            submitted = (self._with_handover(status).submitted for status in unended)
+            cache.refresh([each for each in submitted if each.job_id or each.queue])
+        except BackendError as error:
+            cache.fail(error)
+
+    def _without_handover(self, statuses: Sequence[Status]) -> set[JobBatch]:
         by_name = {s.submission.batch: s for s in statuses if s.submission and not s.handover}
         return {s.batch for s in by_name.values() if not self._with_handover(s).handover}
 
-    def _ask_slurm(self, unended: Sequence[Status], orphans: set[JobBatch]) -> None:
-        on_slurm = {s.batch.name for s in unended if not s.handover and not _is_local(s)}
-        self._adopted |= {batch.name: NOBODY for batch in orphans if batch.name not in on_slurm}
-        if time.monotonic() - self._asked_at < _ASK_SLURM_EVERY_S:
-            return
-        try:
-            if lost := [batch.name for batch in orphans if batch.name in on_slurm]:
-                ids = commands.jobs_by_folder()
-                for name in lost:
-                    self._adopted[name] = Handover.to_job_of(ids[name]) if name in ids else NOBODY
-            self._jobs, self.complaint = (
-                self._jobs_of(list(map(self._with_handover, unended))),
-                None,
-            )
-        except commands.SlurmError as error:
-            complaint = f"Slurm cannot be asked ({error}); states may be out of date"
-            if not self.complaint:
-                notice(complaint)
-            self._jobs, self.complaint = {}, complaint
-        self._asked_at = time.monotonic()
-
-    def _jobs_of(self, statuses: Sequence[Status]) -> dict[str, commands.Job | str]:
-        submitted = [(s.job_id, s.submission) for s in statuses if s.job_id and s.submission]
-        listed = commands.jobs({job_id for job_id, _ in submitted})
-        known, unknown = {}, []
-        for job_id, submission in submitted:
-            # Job ids wrap around, so one may be a stranger's by now.
-            if job_id in listed and submission.batch in listed[job_id].script:
-                known[job_id] = listed[job_id]
-            else:
-                unknown.append((job_id, submission))
-        if not unknown:
-            return {**known}
-        here = commands.cluster(site := commands.config())
-        self._foreign |= {each.batch for _, each in unknown if each.cluster not in (None, here)}
-        forgotten = [job_id for job_id, each in unknown if each.batch not in self._foreign]
-        recorded = commands.recorded_states(forgotten) if commands.keeps_accounts(site) else {}
-        return {**dict.fromkeys(forgotten, ""), **recorded, **known}
-
-    def _settled(self, status: Status, dead_queues: set[Process]) -> Status:
-        run, submission = status.run, status.submission
-        assert submission
-        if submission.batch in self._foreign:
+    def _with_job(self, status: Status) -> Status:
+        """Return the true status of a run with no recorded end, given its backend's answer."""
+        submitted = status.submitted
+        run, submission = submitted.run, submitted.submission
+        job = self._caches[status.backend].job_of(submitted)
+        if job and job.phase == "elsewhere":
             return _on_other_cluster(replace(status, other_cluster=submission.cluster))
-        job = self._jobs.get(status.job_id or "")
-        if status.job_id:
-            is_gone = job.has_ended if isinstance(job, commands.Job) else job is not None
-        else:
-            is_gone = status.handover == NOBODY or (status.queue in dead_queues and _is_unkept(run))
-        if is_gone and (latest := run.submission()) and latest.batch != submission.batch:
+        is_gone = status.handover == NOBODY or (job is not None and job.phase == "ended")
+        if not is_gone:
+            return _as_live(replace(status, job=job))
+        latest = run.submission()
+        if latest and latest.batch != submission.batch:
             return self._read(run)  # a successor has taken over since
-        if is_gone:
-            status = replace(status, attempt=run.last_attempt())
-            if ended := _as_decided(status):
-                return ended
-            slurm_state = job.state if isinstance(job, commands.Job) else job
-            return _ended_by(end_reason.cause(status, slurm_state), status)
-        return _living(replace(status, job=job if isinstance(job, commands.Job) else None))
+        status = replace(status, attempt=run.last_attempt())
+        if ended := _as_decided(status):
+            return ended
+        if run.cancel_requested(submission.number):
+            return _ended_by(end_reason.CANCELLED, status)
+        if not job:
+            return _ended_by(end_reason.NEVER_SUBMITTED, status)
+        return _ended_by(status.backend.end_reason(submitted, job, status.own_attempt), status)
 
     @contextmanager
     def _guarding(self, run: RunFolder) -> Iterator[None]:
+        """Where damaged runs are skipped, turn this run's error into one warning."""
         try:
             yield
         except (UsageError, OSError) as error:
@@ -227,7 +220,63 @@ class Observer:
                 warn_skipped(run.id, error)
 
 
+class _Answer(NamedTuple):
+    about: Submitted
+    job: Job | None
+    time: float
+
+
+class _JobCache:
+    """One backend's latest answer about each run."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.complaint: str | None = None
+        self._failed_at = -math.inf
+        self._answers: dict[RunFolder, _Answer] = {}
+
+    def job_of(self, submitted: Submitted) -> Job | None:
+        answer = self._answers.get(submitted.run)
+        if answer and answer.about.submission.batch == submitted.submission.batch:
+            return answer.job
+        return None
+
+    def refresh(self, runs: Sequence[Submitted]) -> None:
+        """Ask about all of the runs at once, unless there is a recent answer for each."""
+        if not all(map(self._is_answered, runs)):
+            jobs = self.backend.look_up(runs)
+            now = time.monotonic()
+            self._answers |= {each.run: _Answer(each, jobs.get(each.run), now) for each in runs}
+        self.complaint = None
+
+    def fail(self, error: BackendError) -> None:
+        """Note that the backend could not be asked, and tell the user once for each outage."""
+        complaint = f"{self.backend.name} cannot be asked ({error}); states may be out of date"
+        if not self.complaint:
+            notice(complaint)
+        self.complaint, self._failed_at = complaint, time.monotonic()
+        # Only the news that a job is another cluster's cannot go out of date.
+        self._answers = {
+            run: answer
+            for run, answer in self._answers.items()
+            if answer.job and answer.job.phase == "elsewhere"
+        }
+
+    def has_just_failed(self) -> bool:
+        return time.monotonic() - self._failed_at < self.backend.cache_s
+
+    def _is_answered(self, submitted: Submitted) -> bool:
+        answer = self._answers.get(submitted.run)
+        if not answer or time.monotonic() - answer.time >= self.backend.cache_s:
+            return False
+        # A successor job waits for the next round, or a large sweep would cost a call for each.
+        submission = submitted.submission
+        is_same_job = answer.about.submission.batch == submission.batch
+        return is_same_job or answer.about.job_id in submission.earlier_jobs
+
+
 def _as_decided(status: Status) -> Status | None:
+    """Return the final status, if the latest submission's last attempt decided on one."""
     own = status.own_attempt
     if own and own.decision and own.decision.action in FINAL_STATES:
         return replace(status, state=FINAL_STATES[own.decision.action])
@@ -236,31 +285,41 @@ def _as_decided(status: Status) -> Status | None:
 
 def _ended_by(failure: Failure, status: Status) -> Status:
     state: State = "cancelled" if failure.cause == "cancelled" else "failed"
-    return replace(status, state=state, vanished=failure, job=None, waiting_for="")
+    return replace(
+        status, state=state, vanished=failure, job=None, waiting_for="", awaited_parent=None
+    )
 
 
-def _living(status: Status) -> Status:
+def _as_live(status: Status) -> Status:
+    """Tell running from queued, for a run whose job or queue is not known to be gone."""
     assert status.submission
-    own, job = status.own_attempt, status.job
-    pending = job if job and job.state == "PENDING" else None
+    own = status.own_attempt
     action = own.decision.action if own and own.decision else None
-    if own and action != "requeue" and (own.ranks or own.number > 1):
-        # Slurm's answer may be older than the attempt, or the attempt may have lost its node.
-        job_id, _, restarts = own.allocation.rpartition(".")
-        is_stale = pending and (job_id != status.job_id or int(restarts) < pending.restarts)
-        if not is_stale:
-            return replace(status, state="running")
-    is_idle = _is_local(status) and (not own or action)
-    if is_idle and status.run.cancel_requested(status.submission.number):
+    has_started = own is not None and (bool(own.ranks) or own.number > 1)
+    if has_started and action != "requeue" and not _has_lost_its_allocation(status):
+        return replace(status, state="running")
+    will_be_skipped = status.backend.reads_run_folders and (not own or action)
+    if will_be_skipped and status.run.cancel_requested(status.submission.number):
         return _ended_by(end_reason.CANCELLED, status)
     if not status.handover:
         return replace(status, waiting_for="being submitted")
-    reason = pending.reason if pending and pending.reason != "None" else ""
-    return replace(status, waiting_for=reason)
+    return replace(status, waiting_for=status.job.reason if status.job else "")
+
+
+def _has_lost_its_allocation(status: Status) -> bool:
+    """Return whether the job went back to the queue after the last attempt began.
+
+    That it is pending does not show this, since the answer may be older than the attempt.
+    """
+    own, job = status.own_attempt, status.job
+    if not (own and job and job.phase == "pending"):
+        return False
+    job_id, _, restarts = own.allocation.rpartition(".")
+    return job_id != status.job_id or int(restarts) < job.restarts
 
 
 def _on_other_cluster(status: Status) -> Status:
-    """Only the records can tell, and they do not show a job that has ended without a word."""
+    """Judge by the records alone, which do not show a job that has ended without a word."""
     assert status.submission
     own, run = status.own_attempt, status.run
     if own and not (own.decision and own.decision.action == "requeue"):
@@ -277,45 +336,34 @@ def _awaits_parents(status: Status) -> bool:
 
 
 def _after_parents(child: Status, statuses: dict[RunFolder, Status]) -> Status:
-    """A run that has never started shares the fate of the runs that it waits for."""
+    """Return the status of a run that has never started, which fails if a parent does."""
     assert child.submission
     if child.run.cancel_requested(child.submission.number):
         return child
     for run_id, number in child.submission.after.items():
         parent = statuses.get(child.run.sibling(run_id))
-        if failure := end_reason.of_parent(run_id, number, parent):
-            return _ended_by(failure, child)
-        if parent and child.state == "failed" and _was_replaced(parent.run, child):
-            return _ended_by(end_reason.of_deleted_parent(run_id), child)
-        if parent and parent.is_live and child.is_live:
-            child = replace(child, waiting_for=f"after {run_id}")
+        if parent is None or parent.submission is None:
+            return _ended_by(end_reason.parent_gone(run_id), child)
+        if parent.submission.number > number:  # resumed since, but as another job
+            failure = end_reason.of_earlier_submission(parent.run, number)
+            return _ended_by(end_reason.parent_failed(run_id, failure), child)
+        if parent.state in ("failed", "cancelled"):
+            return _ended_by(end_reason.parent_failed(run_id, parent.failure), child)
+        if child.state == "failed" and _was_replaced(parent.run, child):
+            return _ended_by(end_reason.parent_replaced(run_id), child)
+        if parent.is_live and child.is_live:
+            child = replace(child, waiting_for=f"after {run_id}", awaited_parent=run_id)
     return child
 
 
 def _was_replaced(parent: RunFolder, child: Status) -> bool:
-    """Whether the run that has the parent's id was made after the child began to wait."""
+    """Return whether the run that has the parent's id was made after the child began to wait."""
     is_first = child.submission is not None and child.submission.number == 1
     return is_first and parent.identity.created > child.run.identity.created
 
 
-def _is_local(status: Status) -> bool:
-    return bool(status.submission and status.submission.local)
-
-
-def _is_alive(process: Process) -> bool | None:
-    return machine.is_alive(process.host, process.pid, process.time)
-
-
-def _is_in_hand(batch: JobBatch) -> bool:
+def _is_being_submitted(batch: JobBatch) -> bool:
     submitter = batch.submitter()
     if not submitter or time.time() - submitter.time > _SUBMITTING_S:
         return False
-    return _is_alive(submitter) is not False
-
-
-def _is_unkept(run: RunFolder) -> bool:
-    """Keepers outlive a queue that was killed."""
-    last = run.last_attempt()
-    return not (
-        last and any(machine.is_alive(r.host, r.keeper_pid, last.started) for r in last.ranks)
-    )
+    return processes.is_alive(submitter) is not False  # on another host, it may well be alive

@@ -1,9 +1,8 @@
-"""This machine's cores, GPUs and processes."""
+"""This machine's cores and GPUs, and requests cut to fit them."""
 
 import os
 import re
 import shutil
-import socket
 import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +11,6 @@ from functools import cache
 from hpcseq.backends import device_masks
 from hpcseq.config.schema import Resources
 from hpcseq.errors import UsageError
-
-_CLOCK_SLACK_S = 60
 
 
 def cores() -> int:
@@ -56,17 +53,3 @@ def fit(asked: Resources) -> Resources:
     size = replace(asked, nodes=1, gpus_per_node=gpu_count, procs_per_node=ranks)
     cpus = size.rank_cpus or size.cpu_share(cores(), len(gpus()))
     return replace(size, cpus_per_proc=max(1, min(cpus, cores() // ranks)))
-
-
-def is_alive(host: str, pid: int, since: float) -> bool | None:
-    """Whether a process that existed at `since` still does. None if it is on another host."""
-    if host != socket.gethostname():
-        return None
-    import psutil  # slow to import, and `status` seldom needs it
-
-    try:
-        process = psutil.Process(pid)
-        is_newcomer = process.create_time() > since + _CLOCK_SLACK_S
-        return not is_newcomer and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -157,7 +157,7 @@ class SlurmAllocation:
             return bool(re.search(b"DUE TO (PREEMPTION|NODE FAILURE)", log.read()))
         return False
 
-    def _job(self) -> commands.Job | None:
+    def _job(self) -> commands.QueueEntry | None:
         return commands.jobs([self.job_id]).get(self.job_id)
 
 

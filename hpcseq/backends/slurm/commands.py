@@ -7,13 +7,16 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from hpcseq.backends import processes
 from hpcseq.backends.protocol import BackendError
 from hpcseq.config import units
+from hpcseq.errors import UsageError
 
 # PREEMPTED and NODE_FAIL may still turn into PENDING, so they end only once the job is forgotten.
 _ENDED_STATES = (
@@ -37,24 +40,49 @@ _SITE_VARIABLES = tuple(
 )
 _USUAL_CONFIGS = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 _MISLEADING_VARIABLES = ("SBATCH_CLUSTERS", "SBATCH_WAIT")
-_TRANSIENT = re.compile(
-    "Unable to contact|Unexpected message|timed out|Zero Bytes|standby mode|Rate limit"
-    "|Communication connection failure|No route to host|Network is unreachable"
-    "|Unable to resolve|Unable to establish control|Could not establish a configuration source"
-)
+
+ErrorKind = Literal[
+    "unreachable",
+    "over_limit",
+    "queue_full",
+    "unknown_job",
+    "unknown_partition",
+    "no_nodes",
+    "other",
+]
+# Slurm's commands exit with 1 whatever went wrong, so only their text tells. The first match wins.
+_ERROR_PATTERNS: dict[ErrorKind, str] = {
+    "unreachable": (
+        "Unable to contact|Unexpected message|timed out|Zero Bytes|standby mode|Rate limit"
+        "|Communication connection failure|No route to host|Network is unreachable"
+        "|Unable to resolve|Unable to establish control|Could not establish a configuration source"
+    ),
+    "over_limit": "(Max|Grp)SubmitJob|job submit limit",
+    "queue_full": "temporarily unavailable|queue full|MaxJobCount",
+    "unknown_job": "Invalid job id",
+    "unknown_partition": "[Ii]nvalid partition",
+    "no_nodes": "configuration is not available|down, drained",
+}
 
 
 class SlurmError(BackendError):
-    """A Slurm command failed."""
+    """A Slurm command failed. The message is Slurm's own, and `kind` says what it means."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.is_transient = bool(_TRANSIENT.search(message))
-        self.is_over_limit = bool(re.search(r"(Max|Grp)SubmitJob|job submit limit", message))
+        kinds = (kind for kind, pattern in _ERROR_PATTERNS.items() if re.search(pattern, message))
+        self.kind: ErrorKind = next(kinds, "other")
+        self.is_transient = self.kind == "unreachable"
+        self.is_over_limit = self.kind == "over_limit"
+
+    def for_user(self) -> UsageError:
+        return UsageError(f"Slurm failed ({self}); try again when `squeue` works")
 
 
 @dataclass(frozen=True)
-class Job:
+class QueueEntry:
+    """A job, or one task of an array, as squeue lists it."""
+
     state: str
     restarts: int
     has_preempt_time: bool  # from a grace time or a suspension on, until the next requeue
@@ -73,31 +101,24 @@ class Job:
         return self.has_ended or self.state in ("PREEMPTED", "NODE_FAIL")
 
 
-def clean_environment() -> dict[str, str]:
+def _clean_environment() -> dict[str, str]:
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in os.environ.copy().items()
         if name in _SITE_VARIABLES
         or not (name.startswith(_MISLEADING_PREFIXES) or name in _MISLEADING_VARIABLES)
     }
 
 
-@contextmanager
-def uninterrupted(*signals: signal.Signals) -> Iterator[None]:
-    """Hold these back, from this thread and the commands that it starts."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+def call(*command: str, unset: Collection[str] = (), cwd: str | None = None) -> str:
+    """Run a Slurm command without the `unset` variables. Return its output, or raise SlurmError."""
+    env = {name: value for name, value in _clean_environment().items() if name not in unset}
     try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def call(*command: str) -> str:
-    try:
-        with uninterrupted(signal.SIGTERM):  # inside a job, Slurm's reaches this command too
+        with processes.blocking(signal.SIGTERM):  # inside a job, Slurm's reaches this command too
             done = subprocess.run(
                 command,
-                env=clean_environment(),
+                env=env,
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -110,7 +131,7 @@ def call(*command: str) -> str:
     return done.stdout
 
 
-def jobs(job_ids: Collection[str]) -> dict[str, Job]:
+def jobs(job_ids: Collection[str]) -> dict[str, QueueEntry]:
     """At least those of the jobs that the controller remembers, in one call."""
     if not job_ids:
         return {}
@@ -118,7 +139,7 @@ def jobs(job_ids: Collection[str]) -> dict[str, Job]:
     try:
         return _queue(f"--jobs={','.join(asked)}" if len(asked) <= _MAX_LISTED else "--all")
     except SlurmError as error:
-        if "Invalid job id" in str(error):  # its answer for a single forgotten job
+        if error.kind == "unknown_job":  # its answer for a single forgotten job
             return {}
         raise
 
@@ -128,7 +149,7 @@ def jobs_by_folder() -> dict[str, str]:
     return {Path(job.script).parent.name: job_id for job_id, job in own_jobs().items()}
 
 
-def own_jobs() -> dict[str, Job]:
+def own_jobs() -> dict[str, QueueEntry]:
     return _queue("--all", f"--user={os.getuid()}")
 
 
@@ -137,12 +158,12 @@ def array_index(job_id: str) -> int:
     return int(job_id.partition("_")[2] or 0)
 
 
-def _queue(*filters: str) -> dict[str, Job]:
+def _queue(*filters: str) -> dict[str, QueueEntry]:
     found = {}
     for line in call("squeue", "-h", "-r", "-t", "all", *filters, "-O", _JOB_FIELDS).split("\n"):
         with suppress(ValueError):  # the rest of another job's path that holds a line break
             job_id, state, restarts, preempted, left, start, reason, script = line.split("|", 7)
-            found[job_id] = Job(
+            found[job_id] = QueueEntry(
                 state,
                 int(restarts),
                 preempted[:1].isdigit(),

@@ -14,7 +14,7 @@ Way = Literal["requeue", "exit", "successor"]
 _FIRST_AFFECTED, _FIRST_FIXED = (24, 5), (26, 5)
 
 
-def way_back(job_id: str, job: commands.Job) -> Way:
+def way_back(job_id: str, job: commands.QueueEntry) -> Way:
     if not job.has_preempt_time or not is_affected(site := commands.config()):
         return "requeue"
     fields = commands.call("squeue", "-h", "-j", job_id, "-O", "Requeue:|,Partition:|,QOS:")

@@ -1,22 +1,15 @@
-"""Runs as Slurm jobs and job arrays.
+"""Writing a batch's script, and submitting it as one job or one job array.
 
-Keeper 0 imports this late, so after an upgrade it may meet the previous release's modules and
-config. A job with `cpus-per-task`, which those always set, must need nothing newer from them.
+Submitters run this, and so does keeper 0 when a job needs a successor.
 """
 
-import io
-import os
+import re
+import secrets
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
-import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
-from submitit.slurm.slurm import _make_sbatch_string
-
-from hpcseq.backends import job_script
+from hpcseq.backends import job_script, submitit_adapter
 from hpcseq.backends.slurm import commands, sbatch
 from hpcseq.config.schema import Config
 from hpcseq.runs.batch import JobBatch
@@ -36,33 +29,53 @@ _FIXED_OPTIONS = ("array", "error", "no-requeue", "open-mode", "output", "requeu
 _VARIABLE_NAMES = {"time": "timelimit", "mem": "mem-per-node", "array": "array-inx"}
 
 
-def script(config: Config, batch: JobBatch, size: int) -> str:
+def script(config: Config, options: sbatch.Options, batch: JobBatch, size: int) -> str:
     """Return the script that `submit` would send, less the share of CPUs it asks Slurm for."""
-    options = sbatch.options(config)
     parameters = _parameters(config, options, batch, size)
-    return _make_sbatch_string(_step(options, batch), batch.dir, **parameters)
+    return submitit_adapter.sbatch_script(_step(options, batch), batch.dir, parameters)
 
 
-def submit(config: Config, options: sbatch.Options, batch: JobBatch, size: int) -> Handover:
-    """Submit the batch's runs, which ask Slurm for the same, and hand it over to their job."""
-    executor = submitit.SlurmExecutor(batch.dir)
-    step = _step(options, batch)
+def submit(
+    config: Config, options: sbatch.Options, batch: JobBatch, size: int, cwd: str | None = None
+) -> Handover:
+    """Submit the batch and hand it over to its job. Return NOBODY if it was given up meanwhile.
+
+    The job starts in `cwd`, or else in the current folder, and runs `cluster.setup` there.
+    """
+    step = _step(options, batch)  # before the share is added: ranks divide what the job really gets
     if "cpus-per-task" not in options:
         options = sbatch.with_cpu_share(options, config.resources)
-    executor.parameters = _parameters(config, options, batch, size)
+    parameters = _parameters(config, options, batch, size)
+    text = submitit_adapter.sbatch_script(step, batch.dir, parameters)
     try:
-        with _clean_environment(options), redirect_stderr(io.StringIO()):  # it prints its errors
-            # Not `submit`, whose jobs need pickles that it puts in place only after sbatch.
-            job = Handover(executor._submit_command(step).job_id, size > 1)
-    except (FailedJobError, FailedSubmissionError) as failure:
-        error = commands.SlurmError(": ".join(str(failure).strip().splitlines()))
-        if not (error.is_transient and (job_id := commands.jobs_by_folder().get(batch.name))):
-            raise error from None
+        job = Handover(_send(text, options, batch, cwd), is_array=size > 1)
+    except commands.SlurmError as error:
+        job_id = commands.jobs_by_folder().get(batch.name) if error.is_transient else None
+        if not job_id:
+            raise
         job = Handover.to_job_of(job_id)  # only the answer was lost
     if batch.hand_over(job) == job:
         return job
     commands.cancel([str(job.job)])
     return NOBODY
+
+
+def _send(text: str, options: sbatch.Options, batch: JobBatch, cwd: str | None) -> str:
+    """Give sbatch the script, and return the job's id. The script's file ends up named after it."""
+    draft = batch.dir / f".submission_file_{secrets.token_hex(16)}.sh"
+    draft.write_text(text)
+    answer = commands.call("sbatch", str(draft), unset=_overriding_variables(options), cwd=cwd)
+    if not (found := re.search(r"job (\d+)", answer)):
+        raise commands.SlurmError(f"sbatch named no job in its answer {answer.strip()!r}")
+    kept = draft.rename(batch.dir / f"{found[1]}_submission.sh")
+    draft.symlink_to(kept)  # Slurm goes on showing this path as the job's command
+    return found[1]
+
+
+def _overriding_variables(options: sbatch.Options) -> set[str]:
+    """Return the names of the variables that sbatch would prefer to the script's own options."""
+    names = (_VARIABLE_NAMES.get(option, option) for option in (*options, *_FIXED_OPTIONS))
+    return {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
 
 
 def _step(options: sbatch.Options, batch: JobBatch) -> str:
@@ -78,6 +91,7 @@ def _step(options: sbatch.Options, batch: JobBatch) -> str:
 def _parameters(
     config: Config, asked: sbatch.Options, batch: JobBatch, size: int
 ) -> dict[str, Any]:
+    """Return the arguments from which submitit writes the script."""
     options = dict(asked)
     epilogue = [sys.executable, "-m", "hpcseq.supervise.epilogue", str(batch.dir)]
     return {
@@ -101,16 +115,3 @@ def _parameters(
         ],
         "teardown": [shlex.join(["cd", str(batch.dir)]), shlex.join(epilogue)],
     }
-
-
-@contextmanager
-def _clean_environment(options: sbatch.Options) -> Iterator[None]:
-    """submitit passes this process's environment to sbatch, where it would beat the script."""
-    names = (_VARIABLE_NAMES.get(option, option) for option in (*options, *_FIXED_OPTIONS))
-    rivals = {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
-    kept = commands.clean_environment().keys() - rivals
-    hidden = {name: os.environ.pop(name) for name in os.environ.keys() - kept}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from hpcseq.backends import processes
 from hpcseq.backends.protocol import Allocation
-from hpcseq.backends.slurm import commands, sbatch
+from hpcseq.backends.slurm import commands, jobs, sbatch
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.config.schema import Config
 from hpcseq.runs import unwritable
@@ -87,18 +88,16 @@ def _submit_successor(
     run: RunFolder, submission: Submission, options: sbatch.Options, old_id: str
 ) -> str | None:
     """The same submission moves to a new batch, so its restart budget and its children stay."""
-    from hpcseq.backends.slurm import jobs  # not at the top: keepers stay small without submitit
-
     batch = Root.holding(run).new_batch()
     earlier = list(dict.fromkeys([*submission.earlier_jobs, old_id]))
     options = options | {"dependency": f"afterany:{old_id}"}
-    with suppress(OSError):
-        os.chdir(run.identity.cwd)  # where the job starts, and runs `cluster.setup`
-    with batch.submitting(), commands.uninterrupted(signal.SIGTERM):
+    # The job starts in this folder, and runs `cluster.setup` there.
+    cwd = run.identity.cwd if os.access(f"{run.identity.cwd}/.", os.X_OK) else None
+    with batch.submitting(), processes.blocking(signal.SIGTERM):
         batch.save([(run, submission.number)])
         run.save_submission(replace(submission, batch=batch.name, index=0, earlier_jobs=earlier))
         try:
-            return jobs.submit(run.config(), options, batch, size=1).job
+            return jobs.submit(run.config(), options, batch, size=1, cwd=cwd).job
         except (OSError, SlurmError) as error:
             if started := batch.hand_over(NOBODY).job:
                 return started

@@ -1,6 +1,5 @@
 """What a config asks of sbatch, and Slurm's verdict on that."""
 
-import re
 import shutil
 from contextlib import suppress
 from typing import Any
@@ -85,8 +84,7 @@ def check(asked: Options) -> None:
     except SlurmError as error:
         if not error.is_transient:
             _check_gpu_type(asked)
-        lacks_nodes = re.search("configuration is not available|down, drained", str(error))
-        if not (lacks_nodes and _may_fit_later(asked)):
+        if not (error.kind == "no_nodes" and _may_fit_later(asked)):
             raise refusal(error, asked) from None
 
 
@@ -113,9 +111,9 @@ def refusal(error: SlurmError, asked: Options) -> UsageError:
         return UsageError(f"Slurm does not answer ({error}); try again later")
     if error.is_over_limit:
         return UsageError(f"Slurm takes no more jobs of yours ({error}); wait for some to end")
-    if re.search("temporarily unavailable|queue full|MaxJobCount", str(error)):
+    if error.kind == "queue_full":
         return UsageError("Slurm's queue is full (MaxJobCount); wait for some jobs to end")
-    if "nvalid partition" in str(error) and (partition := asked.get("partition")):
+    if error.kind == "unknown_partition" and (partition := asked.get("partition")):
         known = set(call("sinfo", "-h", "-o", "%R").split())
         return UsageError(f"Slurm has no partition {partition!r}; {suggest(partition, known)}")
     shown = " ".join(f"{key}={value}" for key, value in asked.items() if value is not True)
