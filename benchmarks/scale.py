@@ -19,6 +19,7 @@ import msgspec
 import psutil
 
 from hpcseq.backends.local.allocation import LocalAllocation
+from hpcseq.backends.protocol import Task
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
 from hpcseq.ipc import messages
@@ -26,13 +27,12 @@ from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Submission
 from hpcseq.supervise.clock import TICK_S
 from hpcseq.supervise.coordinator.restart_loop import coordinate
-from hpcseq.supervise.placement import Placement
 
 ROUNDS, REST_S = 5, 2
 
 
-def placement_of(folder, size):
-    return Placement(RunFolder(folder / "run"), 1, LocalAllocation("scale"), 0, 1, 0, 0, 0, 1, size)
+def task_of(folder, size):
+    return Task(RunFolder(folder / "run"), 1, LocalAllocation("scale"), 0, 1, 0, 0, 0, 1, size)
 
 
 class Crowd:
@@ -43,7 +43,9 @@ class Crowd:
         }
 
     async def keep(self, rank, at):
-        link = messages.Link(*await asyncio.open_connection(at.address, at.port), messages.Order)
+        link = messages.Link(
+            *await asyncio.open_connection(at.address, at.port), messages.KeeperOrder
+        )
         link.send(messages.Hello(at.secret, rank, f"node{rank // 8}", 0))
         self.links[rank] = link
         beating = asyncio.create_task(self.beat(link))
@@ -73,11 +75,12 @@ class Crowd:
         return self.heard[kind][self.size - 1]
 
 
-async def measure(placement, coordinator):
-    while not placement.rendezvous_file.exists():
+async def measure(task, coordinator):
+    rendezvous_file = task.run.rendezvous_file(task.submission, task.allocation.name)
+    while not rendezvous_file.exists():
         await asyncio.sleep(0.01)
-    at = msgspec.json.decode(placement.rendezvous_file.read_bytes(), type=messages.Rendezvous)
-    crowd, began = Crowd(placement.world_size), time.perf_counter()
+    at = msgspec.json.decode(rendezvous_file.read_bytes(), type=messages.Rendezvous)
+    crowd, began = Crowd(task.task_count), time.perf_counter()
     keepers = asyncio.gather(*(crowd.keep(rank, at) for rank in range(crowd.size)))
     met_s = await crowd.all_hear(messages.Start) - began
     await asyncio.sleep(1)
@@ -94,11 +97,11 @@ async def measure(placement, coordinator):
 
 def trial(size):
     with tempfile.TemporaryDirectory() as folder:
-        placement = placement_of(Path(folder), size)
+        task = task_of(Path(folder), size)
         [request] = sweep.requests([], ["true"], Composer(), multirun=False)
-        placement.run.claim(request, Submission(1, True, "scale", 0, {}), {})
+        task.run.claim(request, Submission(1, True, "scale", 0, {}), {})
         with subprocess.Popen([sys.executable, __file__, folder, str(size)]) as coordinator:
-            return asyncio.run(measure(placement, psutil.Process(coordinator.pid)))
+            return asyncio.run(measure(task, psutil.Process(coordinator.pid)))
 
 
 def main():
@@ -117,7 +120,7 @@ def main():
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        own_post = placement_of(Path(sys.argv[1]), int(sys.argv[2]))
-        asyncio.run(coordinate(own_post, own_post.run.config()))
+        own_task = task_of(Path(sys.argv[1]), int(sys.argv[2]))
+        asyncio.run(coordinate(own_task, own_task.run.config()))
     else:
         main()

@@ -29,9 +29,11 @@ class Rendezvous(Message):
 
 class Hello(Message):
     secret: str
-    rank: int
+    keeper_id: int  # its task's index in the job, which need not be its rank
     host: str
     keeper_pid: int
+    node: int = 0
+    local_index: int = 0  # among the keepers of its node
 
 
 class Checked(Message):
@@ -85,6 +87,11 @@ class Start(Message):
     master_address: str
     master_port: int
     reached_at: str  # the first node's address that the other nodes' keepers connected to
+    rank: int
+    local_rank: int
+    node: int
+    nodes: int
+    world_size: int
 
 
 class Stop(Message):
@@ -114,7 +121,7 @@ class Dismiss(Message):
 
 
 Report = Hello | Checked | Started | Beat | Signalled | Saved | Ended
-Order = Start | Stop | Save | Kill | Ping | Dismiss
+KeeperOrder = Start | Stop | Save | Kill | Ping | Dismiss
 Heard = TypeVar("Heard")
 
 

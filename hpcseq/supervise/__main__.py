@@ -10,28 +10,29 @@ import subprocess
 import sys
 
 from hpcseq.backends import task_of
+from hpcseq.backends.protocol import Task
 from hpcseq.runs.folder import Superseded
 from hpcseq.runs.unwritable import Unwritable
 from hpcseq.supervise.coordinator.restart_loop import coordinate
 from hpcseq.supervise.keeper.keeper import Keeper
-from hpcseq.supervise.placement import KEEPER_SIGNALS, Placement
+from hpcseq.supervise.placement import KEEPER_SIGNALS
 
 
-async def main(placement: Placement) -> None:
-    config = placement.run.config()  # nobody counts on the event loop yet
-    duties = [Keeper(placement, config).serve()]
-    if placement.rank == 0:
-        duties.append(coordinate(placement, config))
+async def main(task: Task) -> None:
+    config = task.run.config()  # nobody counts on the event loop yet
+    duties = [Keeper(task, config).serve()]
+    if task.task_index == 0:
+        duties.append(coordinate(task, config))
     try:
         await asyncio.gather(*duties)
     except Unwritable as error:
-        sys.exit(f"hpcseq: {error.complaint(placement.run.dir.parent)}")
+        sys.exit(f"hpcseq: {error.complaint(task.run.dir.parent)}")
 
 
 # Before Python 3.11.5, vfork stops every thread until an exec that may wait for a file server.
 subprocess._USE_VFORK = False  # type: ignore[misc]
 signal.pthread_sigmask(signal.SIG_SETMASK, KEEPER_SIGNALS)
 try:
-    asyncio.run(main(Placement(*task_of(sys.argv[1:]))))
+    asyncio.run(main(task_of(sys.argv[1:])))
 except Superseded as error:
     sys.exit(f"hpcseq: {error}")

@@ -1,10 +1,10 @@
 """Where one keeper stands."""
 
 import signal
-from pathlib import Path
 from typing import NamedTuple
 
-from hpcseq.backends.protocol import Allocation
+from hpcseq.backends.protocol import Allocation, Task
+from hpcseq.ipc.messages import Start
 from hpcseq.runs.folder import RunFolder
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -24,6 +24,18 @@ class Placement(NamedTuple):
     nodes: int
     world_size: int
 
-    @property
-    def rendezvous_file(self) -> Path:
-        return self.run.rendezvous_file(self.submission, self.allocation.name)
+    @classmethod
+    def of(cls, task: Task, start: Start) -> "Placement":
+        """Combine what the keeper has from its job with what the coordinator gave it."""
+        return cls(
+            run=task.run,
+            submission=task.submission,
+            allocation=task.allocation,
+            gpus=task.gpus,
+            cpus=task.cpus,
+            rank=start.rank,
+            local_rank=start.local_rank,
+            node=start.node,
+            nodes=start.nodes,
+            world_size=start.world_size,
+        )

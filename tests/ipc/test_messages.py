@@ -28,7 +28,7 @@ class Recorder(bytearray):
 
 
 def sent(orders):
-    link = messages.Link(None, recorder := Recorder(), messages.Order)
+    link = messages.Link(None, recorder := Recorder(), messages.KeeperOrder)
     for message in orders:
         link.send(message)
     return bytes(recorder)

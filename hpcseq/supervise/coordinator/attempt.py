@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from hpcseq.backends.protocol import Interruption
+from hpcseq.backends.protocol import Interruption, Task
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis.blame import blame
 from hpcseq.diagnosis.faults import own_fault
@@ -16,7 +16,6 @@ from hpcseq.supervise.coordinator import losses
 from hpcseq.supervise.coordinator.finalize import interrupted
 from hpcseq.supervise.coordinator.stopping import Stopping
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
-from hpcseq.supervise.placement import Placement
 
 _CULPRIT_S = 5  # a victim may exit before the rank that brought it down
 _DYING_S = 60
@@ -27,19 +26,19 @@ _DOWN_PATIENCE_S = 3  # with keepers, once Slurm has given a node up
 class Watch:
     def __init__(
         self,
-        placement: Placement,
+        task: Task,
         config: Config,
         group: WorkerGroup,
         stopping: Stopping,
         attempt: Attempt,
     ) -> None:
-        self._placement, self._group, self._stopping, self._attempt = (
-            placement,
+        self._task, self._group, self._stopping, self._attempt = (
+            task,
             group,
             stopping,
             attempt,
         )
-        self._run = placement.run
+        self._run = task.run
         self._hang_after_s, self._saving_s = (
             config.restart.hang_after_s,
             config.checkpoint.deadline_s,
@@ -52,9 +51,7 @@ class Watch:
         await stopping.check_for_cancel()
         if stopping.is_requested() or group.lost or len(group.keepers) < group.size:
             cause = await stopping.cause()
-            return await (
-                self._interrupted(cause) if cause else losses.explain(self._placement, group)
-            )
+            return await (self._interrupted(cause) if cause else losses.explain(self._task, group))
 
         earlier = await asyncio.to_thread(self._run.attempts)
         stopping.earlier_save_s = next((a.save_s for a in reversed(earlier) if a.save_s), 0)
@@ -80,7 +77,7 @@ class Watch:
         if cause and (cause == "cancelled" or not lost_first):
             failure = await self._interrupted(cause)
         elif group.lost and not self._has_culprit():
-            failure = await losses.explain(self._placement, group)
+            failure = await losses.explain(self._task, group)
         else:
             return blame(endings, self._hang, on_gpus=self._attempt.gpus > 0)
         failure.step = max((ended.step for ended in endings if ended.step), default=None)
@@ -136,7 +133,7 @@ class Watch:
 
     async def _interrupted(self, cause: Interruption) -> Failure:
         """Name the cause. Keepers that Slurm has given up are then no longer waited for."""
-        failure = await asyncio.to_thread(interrupted, cause, self._placement.allocation)
+        failure = await asyncio.to_thread(interrupted, cause, self._task.allocation)
         if failure.cause == "node_lost":
             self._group.patience_s = _DOWN_PATIENCE_S
             there = [rank for rank, at in self._group.keepers.items() if at.host == failure.host]

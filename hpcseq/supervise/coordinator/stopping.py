@@ -3,11 +3,10 @@
 import asyncio
 from contextlib import suppress
 
-from hpcseq.backends.protocol import BackendError, Interruption
+from hpcseq.backends.protocol import BackendError, Interruption, Task
 from hpcseq.config.schema import Config
 from hpcseq.supervise.coordinator.time_limit import TimeLimit
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
-from hpcseq.supervise.placement import Placement
 
 _SIGNAL_S = 2  # for a signal that has reached a rank to reach a keeper too
 _MIN_GRACE_S, _CANCEL_GRACE_S = 5, 30
@@ -17,10 +16,10 @@ _LAST_MOMENT_S = 1
 class Stopping:
     """Also sees to it that the job is requeued before its end, whatever else is waited for."""
 
-    def __init__(self, placement: Placement, config: Config, group: WorkerGroup) -> None:
-        self._placement, self._group, self._may_requeue = placement, group, config.restart.enabled
+    def __init__(self, task: Task, config: Config, group: WorkerGroup) -> None:
+        self._task, self._group, self._may_requeue = task, group, config.restart.enabled
         self._cause: Interruption | None = None
-        self.limit = TimeLimit(placement.allocation, config, group.clock)
+        self.limit = TimeLimit(task.allocation, config, group.clock)
         self.earlier_save_s = 0.0
         duties = (self.limit.follow(), self._heed_time_limit(), self._heed_signals())
         self._tasks = list(map(asyncio.create_task, duties))
@@ -33,14 +32,12 @@ class Stopping:
         return bool(self._cause or self._group.signals)
 
     async def check_for_cancel(self) -> None:
-        if await asyncio.to_thread(
-            self._placement.run.cancel_requested, self._placement.submission
-        ):
+        if await asyncio.to_thread(self._task.run.cancel_requested, self._task.submission):
             self._cause = "cancelled"
 
     async def cause(self) -> Interruption | None:
         """Asks the scheduler even unprompted: its signal may reach a rank before any keeper."""
-        run, allocation = self._placement.run, self._placement.allocation
+        run, allocation = self._task.run, self._task.allocation
         await self.check_for_cancel()
         if not self.is_requested() and await asyncio.to_thread(allocation.may_be_in_grace):
             await self._group.until(self.is_requested, _SIGNAL_S)
@@ -51,7 +48,7 @@ class Stopping:
         if told and self._wants_requeue():
             # Slurm is ending the job, and SIGKILL may come before the ranks are done.
             with suppress(BackendError):
-                await asyncio.to_thread(allocation.request_next, run, self._placement.submission)
+                await asyncio.to_thread(allocation.request_next, run, self._task.submission)
         return self._cause
 
     @property
@@ -75,7 +72,7 @@ class Stopping:
         # This touches no file, since a stalled file server may be what has held the attempt up.
         if self._wants_requeue():
             with suppress(BackendError):
-                await asyncio.to_thread(self._placement.allocation.requeue)
+                await asyncio.to_thread(self._task.allocation.requeue)
 
     async def _heed_signals(self) -> None:
         """Ask again at each new signal: a preemption's grace time may be over."""

@@ -9,19 +9,19 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from hpcseq.backends.protocol import Task
 from hpcseq.ipc import messages
 from hpcseq.runs import files, unwritable
 from hpcseq.runs.records import CheckResult
 from hpcseq.supervise.clock import TICK_S, AwakeClock
-from hpcseq.supervise.placement import Placement
 
 _HELLO_S = 30
 _SPARE_FILES = 256
 
 
 class WorkerGroup:
-    def __init__(self, placement: Placement, patience_s: float) -> None:
-        self.size = placement.world_size
+    def __init__(self, task: Task, patience_s: float) -> None:
+        self.size = task.task_count
         self.clock = AwakeClock()
         self.keepers: dict[int, messages.Hello] = {}
         self.lost: list[int] = []
@@ -36,8 +36,11 @@ class WorkerGroup:
         self.saved: set[int] = set()
         self.ended: dict[int, messages.Ended] = {}  # in order of arrival
         self.master_address = self.reached_at = "127.0.0.1"
-        self._placement = placement
+        self._task = task
         self._secret = secrets.token_hex(16)
+        self._rendezvous_file = task.run.rendezvous_file(task.submission, task.allocation.name)
+        # By keeper id. Every keeper has a rank, and Slurm numbers its tasks node by node.
+        self._rank_of = {keeper_id: keeper_id for keeper_id in range(task.task_count)}
         self._links: dict[int, messages.Link[messages.Report]] = {}
         self._heard_at: dict[int, float] = {}
         self._news = asyncio.Event()
@@ -45,7 +48,7 @@ class WorkerGroup:
     async def open(self) -> None:
         """Listen, and tell the keepers where, in a file that only the run's owner can read."""
         _allow_open_files(self.size + _SPARE_FILES)
-        address = await asyncio.to_thread(self._placement.allocation.address, self._placement.nodes)
+        address = await asyncio.to_thread(self._task.allocation.address, self._task.nodes)
         self._loopback = address if address.startswith("127.") else None
         listener = self._bind()
         self._server = await asyncio.start_server(
@@ -55,7 +58,7 @@ class WorkerGroup:
         rendezvous = files.as_json(
             messages.Rendezvous(address, listener.getsockname()[1], self._secret)
         )
-        file = self._placement.rendezvous_file
+        file = self._rendezvous_file
         await asyncio.to_thread(unwritable.retry, lambda: files.write(file, rendezvous, 0o600))
 
     async def dismiss(self) -> None:
@@ -63,16 +66,29 @@ class WorkerGroup:
         await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
         with suppress(OSError):
-            await asyncio.to_thread(self._placement.rendezvous_file.unlink)
+            await asyncio.to_thread(self._rendezvous_file.unlink)
 
     def start(self, attempt: int) -> None:
         self.findings, self.started, self.beats, self.ended = {}, {}, {}, {}
         self.saved = set()
         with self._bind() as probe:
             port = probe.getsockname()[1]
-        self.send(messages.Start(attempt, self.master_address, port, self.reached_at))
+        for rank, link in self._links.items():
+            keeper = self.keepers[rank]
+            start = messages.Start(
+                attempt=attempt,
+                master_address=self.master_address,
+                master_port=port,
+                reached_at=self.reached_at,
+                rank=rank,
+                local_rank=keeper.local_index,
+                node=keeper.node,
+                nodes=self._task.nodes,
+                world_size=self.size,
+            )
+            link.send(start)
 
-    def send(self, order: messages.Order) -> None:
+    def send(self, order: messages.KeeperOrder) -> None:
         for link in self._links.values():
             link.send(order)
 
@@ -125,21 +141,23 @@ class WorkerGroup:
         with suppress(asyncio.TimeoutError, asyncio.CancelledError):
             hello = await asyncio.wait_for(link.receive(), _HELLO_S)
             if isinstance(hello, messages.Hello) and self._admits(hello):
-                self.keepers[hello.rank], self._links[hello.rank] = hello, link
-                if hello.host != self._placement.allocation.host():
+                rank = self._rank_of[hello.keeper_id]
+                self.keepers[rank], self._links[rank] = hello, link
+                if hello.host != self._task.allocation.host():
                     self.reached_at = link.own_address
                 if len(self.keepers) == self.size:
                     self._server.close()  # from now on no stranger can even take up a connection
                 report: messages.Report | None = hello
-                while report and hello.rank in self._links:
-                    self._note(hello.rank, report)
+                while report and rank in self._links:
+                    self._note(rank, report)
                     report = await link.receive()
-                self.lose(hello.rank)
+                self.lose(rank)
         link.close()
 
     def _admits(self, hello: messages.Hello) -> bool:
         knows_secret = hmac.compare_digest(hello.secret.encode(), self._secret.encode())
-        return knows_secret and hello.rank in range(self.size) and hello.rank not in self.keepers
+        rank = self._rank_of.get(hello.keeper_id)
+        return knows_secret and rank is not None and rank not in self.keepers
 
     def _note(self, rank: int, report: messages.Report) -> None:
         self._heard_at[rank] = self.clock.now()

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from hpcseq.backends.protocol import Task
 from hpcseq.config.schema import Config
 from hpcseq.ipc import messages
 from hpcseq.runs import files
@@ -18,15 +19,15 @@ from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Placement
 
 
 class Keeper:
-    def __init__(self, placement: Placement, config: Config) -> None:
-        self._placement, self._config = placement, config
-        self._host = placement.allocation.host()
+    def __init__(self, task: Task, config: Config) -> None:
+        self._task, self._config = task, config
+        self._host = task.allocation.host()
         self._clock = AwakeClock()
         self._heard_at = 0.0
-        self._link: messages.Link[messages.Order]
+        self._link: messages.Link[messages.KeeperOrder]
         self._rank: RankProcess | None = None
         self._orders: asyncio.Queue[messages.Stop | messages.Save | messages.Kill] = asyncio.Queue()
-        self._starter = Starter(placement, config)
+        self._starter = Starter(Placement(*task), config)
         self._of_prefix: list[CheckResult] | None = None
         self._early_signals: list[str] = []  # from before the connection
         for signum in KEEPER_SIGNALS:
@@ -54,11 +55,12 @@ class Keeper:
         self._orders.put_nowait(messages.Kill(after_saving=True))
         await asyncio.gather(*tasks[1:])
         self._starter.dismiss_fork_server()
-        if order is None and self._placement.rank:  # keeper 0 lives on for its coordinator
-            sys.exit(f"hpcseq: keeper {self._placement.rank} has lost keeper 0")
+        if order is None and self._task.task_index:  # keeper 0 lives on for its coordinator
+            sys.exit(f"hpcseq: keeper {self._task.task_index} has lost keeper 0")
 
     async def _connect(self) -> None:
-        path = self._placement.rendezvous_file
+        task = self._task
+        path = task.run.rendezvous_file(task.submission, task.allocation.name)
         problem = f"{path} did not appear; is the root on a shared file system?"
         # Longer than keeper 0 waits: only it can record which node never came.
         while self._clock.now() < 2 * GATHERING_S:
@@ -70,9 +72,16 @@ class Keeper:
                     problem = f"cannot reach keeper 0 at {at.address}:{at.port}: {error}"
                     await asyncio.sleep(TICK_S)
                     continue
-                self._link, self._port = messages.Link(*streams, messages.Order), at.port
+                self._link, self._port = messages.Link(*streams, messages.KeeperOrder), at.port
                 self._link.send(
-                    messages.Hello(at.secret, self._placement.rank, self._host, os.getpid())
+                    messages.Hello(
+                        at.secret,
+                        task.task_index,
+                        self._host,
+                        os.getpid(),
+                        task.node,
+                        task.local_index,
+                    )
                 )
                 self._heard_at = self._clock.now()
                 return
@@ -96,19 +105,19 @@ class Keeper:
         self._link.close()
 
     async def _keep_rank(self, start: messages.Start) -> None:
-        rank_number = self._placement.rank
+        placement = Placement.of(self._task, start)
         try:
-            variables, findings = await asyncio.to_thread(self._prepare, start)
+            variables, findings = await asyncio.to_thread(self._prepare, placement, start)
             self._link.send(messages.Checked(findings))
             if not (refusal := checks.first_failure(findings)):
-                rank = RankProcess(self._placement, self._config, start, self._starter)
+                rank = RankProcess(placement, self._config, start, self._starter)
                 await rank.start(variables, [f.text for f in findings if f.level == "warning"])
                 self._rank = rank
         except OSError as error:
             refusal = checks.failure_to_start(error)
         if refusal:
-            refusal.rank, refusal.host = rank_number, self._host
-            self._link.send(messages.Ended(rank_number, self._host, 1, refusal))
+            refusal.rank, refusal.host = placement.rank, self._host
+            self._link.send(messages.Ended(placement.rank, self._host, 1, refusal))
             return
         self._link.send(messages.Started(rank.pid, self._starter.was_warm))
         duties = [asyncio.create_task(self._obey(rank)), asyncio.create_task(rank.watch_output())]
@@ -118,9 +127,11 @@ class Keeper:
         self._rank = None
         self._link.send(ended)
 
-    def _prepare(self, start: messages.Start) -> tuple[dict[str, str], list[CheckResult]]:
+    def _prepare(
+        self, placement: Placement, start: messages.Start
+    ) -> tuple[dict[str, str], list[CheckResult]]:
         """Return the rank's variables and, from a node's first keeper, the checks of that node."""
-        placement, config = self._placement, self._config
+        config = self._config
         files.refresh(placement.run.staging_dir(start.attempt))  # another host made it
         address = self._link.own_address if placement.node else start.reached_at
         variables = environment.for_rank(placement, config, start, address)

@@ -4,10 +4,10 @@ import msgspec
 import pytest
 
 from hpcseq.backends.local.allocation import LocalAllocation
+from hpcseq.backends.protocol import Task
 from hpcseq.ipc import messages
 from hpcseq.runs.folder import RunFolder
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
-from hpcseq.supervise.placement import Placement
 
 
 def line(message):
@@ -15,14 +15,15 @@ def line(message):
 
 
 def test_a_stranger_learns_and_changes_nothing_and_a_whole_gang_closes_its_port(tmp_path):
-    placement = Placement(RunFolder(tmp_path), 1, LocalAllocation("a"), 0, 1, 0, 0, 0, 1, 1)
-    placement.rendezvous_file.parent.mkdir(parents=True)
+    task = Task(RunFolder(tmp_path), 1, LocalAllocation("a"), 0, 1, 0, 0, 0, 1, 1)
+    rendezvous_file = task.run.rendezvous_file(1, "a")
+    rendezvous_file.parent.mkdir(parents=True)
     cancel = line(messages.Signalled("SIGINT"))
 
     async def visit():
-        group = WorkerGroup(placement, patience_s=60)
+        group = WorkerGroup(task, patience_s=60)
         await group.open()
-        at = msgspec.json.decode(placement.rendezvous_file.read_bytes(), type=messages.Rendezvous)
+        at = msgspec.json.decode(rendezvous_file.read_bytes(), type=messages.Rendezvous)
         for words in (line(messages.Hello("guess", 0, "x", 1)) + cancel, cancel, b"\xff\n"):
             reader, writer = await asyncio.open_connection(at.address, at.port)
             writer.write(words)
