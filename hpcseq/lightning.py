@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hpcseq.worker import context, exactness, loader_workers
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 from hpcseq.worker.step_controller import StepController, newest_checkpoint
 
 try:

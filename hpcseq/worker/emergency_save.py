@@ -3,13 +3,13 @@
 import atexit
 import faulthandler
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
 
 from hpcseq.ipc.heartbeat import FROM_A_COLLECTIVE, EmergencySaveState
 from hpcseq.worker import context, flight_recorder
+from hpcseq.worker.threads import leave_signals_to_the_main_thread
 
 
 class Alarm:
@@ -47,8 +47,3 @@ class Alarm:
                     self.duties.pop(0)()
             finally:
                 self._heartbeat.emergency_save = EmergencySaveState.NONE
-
-
-def leave_signals_to_the_main_thread() -> None:
-    """A hung rank is asked for its stack by SIGABRT, and shows the thread that takes it."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGABRT, signal.SIGTERM, signal.SIGINT])

@@ -7,15 +7,10 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import torch
-
 from hpcseq.ipc import flight_recorder
 from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
-from hpcseq.worker import context
-
-# gloo's comes first, since NCCL's asks a GPU that may not answer.
-_DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+from hpcseq.worker import context, torch_internals
 
 
 @cache
@@ -33,10 +28,8 @@ def _dump_on_request(run: RunFolder, fifo: Path, descriptor: int) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are the main thread's
     os.read(descriptor, 1)
     attempt, rank = context.attempt(), int(os.environ["RANK"])
-    for backend, name in _DUMPERS.items():
-        # A build without NCCL lacks its dumper, and after a CUDA error the dumper raises.
-        with suppress(AttributeError, RuntimeError):
-            # For stack traces torch imports its compiler, which takes seconds.
-            dump = getattr(torch._C._distributed_c10d, name)(includeStackTraces=False)
+    for backend in ("gloo", "nccl"):  # NCCL's last, since it asks a GPU that may not answer
+        dump = torch_internals.dump_flight_recorder(backend)
+        if dump is not None:
             files.write_best_effort(flight_recorder.dump_file(run, attempt, backend, rank), dump)
     fifo.unlink(missing_ok=True)

@@ -5,9 +5,8 @@ import signal
 import threading
 from functools import cache
 
-from torch.utils.data._utils import signal_handling
-
 from hpcseq.ipc import variables
+from hpcseq.worker import torch_internals
 
 # As in `supervise/startup/hpcseq_shield.py`.
 _THREAD = "hpcseq-shield"
@@ -23,16 +22,14 @@ def shield() -> None:
     if not hasattr(signal, "sigwaitinfo"):
         return
     os.environ.setdefault(variables.SHIELDED_BY, str(os.getpid()))
-    set_handlers = signal_handling._set_worker_signal_handlers  # type: ignore[attr-defined]
+    torch_internals.call_in_new_loader_workers(_shield_this_worker)
 
-    def start_worker() -> None:
-        set_handlers()
-        # A worker that imports the program anew may have both shields, and needs just one.
-        if all(thread.name != _THREAD for thread in threading.enumerate()):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
 
-    signal_handling._set_worker_signal_handlers = start_worker  # type: ignore[attr-defined]
+def _shield_this_worker() -> None:
+    # A worker that imports the program anew may have both shields, and needs just one.
+    if all(thread.name != _THREAD for thread in threading.enumerate()):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_the_parent_says, daemon=True).start()
 
 
 def _exit_when_the_parent_says() -> None:

@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import DataLoader, IterableDataset
 
-from hpcseq.worker import randomness
+from hpcseq.worker import randomness, torch_internals
 
 
 def parts(loader: object) -> list[Any]:
@@ -51,7 +51,7 @@ def may_remember_draws(loader: Any) -> bool:
         return type(loader) not in (list, tuple, range, torch.Tensor)
     if isinstance(loader.dataset, IterableDataset):
         return not loader.num_workers
-    return not _has_stock_order(loader.dataset, loader._index_sampler)
+    return not _has_stock_order(loader.dataset, torch_internals.index_sampler(loader))
 
 
 def batches_read() -> list[int]:
@@ -59,15 +59,12 @@ def batches_read() -> list[int]:
 
     Such an iterator can only have begun at the start of its data.
     """
-    iterators = live(
-        dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
-    )
-    return [
-        each._num_yielded
-        for each in iterators
-        if _has_stock_order(each._dataset, each._index_sampler)
-        and each._num_yielded < (length(each) or 0)
-    ]
+    counts = []
+    for iterator in live(*torch_internals.loader_iterator_classes()):
+        dataset, sampler, count = torch_internals.iterator_state(iterator)
+        if _has_stock_order(dataset, sampler) and count < (length(iterator) or 0):
+            counts.append(count)
+    return counts
 
 
 def _has_stock_order(dataset: object, sampler: object) -> bool:
@@ -97,7 +94,9 @@ class PersistentWorkers:
         )
 
     def started(self) -> list[str]:
-        return sorted(_name(each) for each in self._loaders if each._iterator is not None)
+        return sorted(
+            map(_name, filter(torch_internals.has_started_persistent_workers, self._loaders))
+        )
 
     def start(self, names: list[str]) -> None:
         """Start those that were `started`, and leave the global generators as they are."""
@@ -105,7 +104,8 @@ class PersistentWorkers:
             return
         now = randomness.capture()
         for loader in self._loaders:
-            if loader._iterator is None and missing[_name(loader)] > 0:
+            is_started = torch_internals.has_started_persistent_workers(loader)
+            if not is_started and missing[_name(loader)] > 0:
                 missing[_name(loader)] -= 1
                 own = [(each, each.get_state()) for each in generators(loader)]
                 iter(loader)

@@ -15,12 +15,12 @@ from hpcseq.runs.checkpoints import LOOP_FILE
 from hpcseq.runs.folder import OWN_NAMES
 from hpcseq.worker import context, exactness, loader_workers, loaders
 from hpcseq.worker import randomness as generators
-from hpcseq.worker.checkpoint import state
+from hpcseq.worker.checkpoint import loading, state
 from hpcseq.worker.checkpoint.just_in_time import JustInTimeCheckpoint, optimizers
 from hpcseq.worker.checkpoint.saver import Remainder
 from hpcseq.worker.checkpoint.writer import Writer
 from hpcseq.worker.digest import digest
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 from hpcseq.worker.position import Item, Position
 from hpcseq.worker.publishing import Publisher
 from hpcseq.worker.step_controller import StepController, newest_checkpoint
@@ -225,7 +225,7 @@ class Loop:
         if not self._position.random_at_top and generators.capture() != top.random:
             exactness.report(exactness.TOP_NOT_SAVED)
         if self._peers.any(self._digest_objects() != top.objects_digest):
-            state.load(self._objects, self._checkpoint, self._peers)
+            loading.load(self._objects, self._checkpoint, self._peers)
         generators.restore(top.random)
 
     def _report_left_top(self) -> None:
@@ -293,7 +293,7 @@ class Loop:
 
     def _restore(self, folder: Path) -> None:
         files.refresh(folder)  # rank 0 chose it, maybe on another host
-        state.load(self._objects, folder, self._peers)
+        loading.load(self._objects, folder, self._peers)
         own = state.read(folder / LOOP_FILE)
         self._controller.best = own["best"]
         self._controller.mend_metrics(own["metrics"])

@@ -1,10 +1,11 @@
 """Keeping the result of an aborted NCCL collective out of checkpoints."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from hpcseq.worker import torch_internals
 
 _MODE_NAMES = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")  # the first wins
 _ABORTING_MODES = ("1", "2")
@@ -17,7 +18,10 @@ def check_not_aborted() -> None:
     finished. Only in those does this do anything, and it then waits for the GPU.
     """
     name = next((name for name in _MODE_NAMES if name in os.environ), None)
-    if not (name and os.environ[name] in _ABORTING_MODES and (backends := _nccl_backends())):
+    if name is None or os.environ[name] not in _ABORTING_MODES:
+        return
+    backends = torch_internals.nccl_backends()
+    if not backends:
         return
     torch.cuda.current_stream().synchronize()
     # The watchdog records the error before it aborts.
@@ -26,12 +30,3 @@ def check_not_aborted() -> None:
             f"an NCCL communicator was aborted ({', '.join(sorted(errors))}), so this step may "
             f"have used an unreduced gradient and is not saved; unset {name}={os.environ[name]}"
         )
-
-
-def _nccl_backends() -> list[Any]:
-    if not (torch.cuda.is_initialized() and dist.is_nccl_available()):
-        return []
-    gpu, groups = torch.device("cuda"), dist.distributed_c10d._world.pg_map
-    backends = [group._get_backend(gpu) for group in groups if gpu in group._device_types]
-    nccl = torch._C._distributed_c10d.ProcessGroupNCCL
-    return [backend for backend in backends if isinstance(backend, nccl)]

@@ -20,7 +20,7 @@ from hpcseq.runs.records import Pace
 from hpcseq.worker import context, nccl
 from hpcseq.worker.checkpoint.saver import Saver, Write, survives
 from hpcseq.worker.emergency_save import Alarm
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 from hpcseq.worker.step_sync import StepSync
 
 NO_BEST = (math.inf, 0)  # the lowest score, and its step

@@ -2,7 +2,7 @@
 
 import time
 
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 
 _EVERY_S, _MOST_STEPS = 1, 16
 _UNSETTLED_STEPS = 32  # at an attempt's start, when steps say little of how long later ones take

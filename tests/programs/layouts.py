@@ -14,8 +14,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._pytree import tree_map_only
 
 import hpcseq
-from hpcseq.worker.checkpoint import state, writer
-from hpcseq.worker.group import Peers
+from hpcseq.worker.checkpoint import loading, state, writer
+from hpcseq.worker.peers import Peers
 
 hpcseq.join()
 peers = Peers()
@@ -114,7 +114,7 @@ for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (600, "-in-the-background
         remainder.write()
         expected = expected or step(**first)
         dist.barrier()
-        state.load(resumed, folder, peers)
+        loading.load(resumed, folder, peers)
         assert step(**resumed) == expected, folder
 
     # If one rank cannot write its part, rank 0 must not commit the rest.

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
-from hpcseq.worker import nccl
-from hpcseq.worker.checkpoint.step_snapshot import Boundary
+from hpcseq.worker import torch_internals
+from hpcseq.worker.checkpoint.step_snapshot import StepSnapshot
 
 MODE, OLDER = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"
 
@@ -29,7 +29,7 @@ def test_a_step_that_ends_after_an_abort_is_not_kept(monkeypatch, variables, err
     backend = Mock(get_error=lambda: ErrorType.SUCCESS)
     # The CPU runs ahead, so the error may come only while it waits for the GPU.
     stream = Mock(synchronize=lambda: backend.configure_mock(get_error=lambda: error))
-    monkeypatch.setattr(nccl, "_nccl_backends", lambda: [backend])
+    monkeypatch.setattr(torch_internals, "nccl_backends", lambda: [backend])
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     for name in (MODE, OLDER):
         monkeypatch.delenv(name, raising=False)
@@ -37,4 +37,4 @@ def test_a_step_that_ends_after_an_abort_is_not_kept(monkeypatch, variables, err
         monkeypatch.setenv(name, value)
     refusal = pytest.raises(dist.DistBackendError, match="unreduced gradient")
     with refusal if is_refused else nullcontext():
-        Boundary({}).mark()
+        StepSnapshot({})

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from hpcseq.worker.emergency_save import leave_signals_to_the_main_thread
+from hpcseq.worker import torch_internals
+from hpcseq.worker.threads import leave_signals_to_the_main_thread
 
 
 class Copier:
@@ -41,7 +41,7 @@ class Copier:
 
 
 def tensors_in(states: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(states) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in torch_internals.leaves(states) if isinstance(leaf, Tensor)]
 
 
 def _alike(states: object) -> list[list[Tensor]]:

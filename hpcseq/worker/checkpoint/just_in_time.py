@@ -18,8 +18,8 @@ from hpcseq.ipc.rank_state import RankState
 from hpcseq.runs.checkpoints import LOOP_FILE, RankIndex
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.checkpoint import per_rank, state
-from hpcseq.worker.checkpoint.step_snapshot import Boundary, Changed, Snapshot
+from hpcseq.worker.checkpoint import state
+from hpcseq.worker.checkpoint.step_snapshot import SnapshotData, SnapshotOutdated, StepSnapshot
 from hpcseq.worker.step_controller import NO_BEST, StepController
 from hpcseq.worker.warnings import warn
 
@@ -37,7 +37,7 @@ class Moment(NamedTuple):
     is_end: bool
     own: dict[str, Any]
     best: tuple[float, int]
-    snapshot: Snapshot | None = None  # at an end; without its copy if that is too large
+    snapshot: SnapshotData | None = None  # at an end; without its copy if that is too large
     metrics: dict[str, float] | None = None  # at an end, those that are not written yet
 
 
@@ -60,12 +60,12 @@ class JustInTimeCheckpoint:
             controller,
             own_state,
         )
-        if any(map(per_rank.is_sharded, per_rank.parameters_of(objects))):
+        if any(map(state.is_sharded, state.parameters_of(objects))):
             raise ValueError("sharded parameters are not replicated; drop replicated=True")
         self._objects, self._rank_state = objects, RankState(shared.rank_state)
         # Held while the boundary moves or is being saved, so that no update begins meanwhile.
         self._gate = threading.Condition()
-        self._boundary: Boundary | None = None
+        self._boundary: StepSnapshot | None = None
         self._marked: Moment | None = None
         self._is_updating = False
         self._updated_in: dict[int, int] = {}  # the step of each optimiser's last update
@@ -82,20 +82,20 @@ class JustInTimeCheckpoint:
         )
         boundary = self._boundary
         if is_whole or not boundary:
-            boundary = Boundary(self._objects, boundary)
+            boundary = StepSnapshot(self._objects, boundary)
         with self._gate:
             self._boundary, self._is_updating = boundary, False
             if is_whole:
                 self._marked, self._pace = (
-                    self._keep(boundary.snapshot),
+                    self._keep(boundary.data),
                     self._controller.pace_so_far(),
                 )
             self._gate.notify()
         if self._steps % _COMPARE_EVERY == 0:
-            self._compare(boundary.snapshot)
+            self._compare(boundary.data)
         self._steps += 1
 
-    def _compare(self, snapshot: Snapshot) -> None:
+    def _compare(self, snapshot: SnapshotData) -> None:
         """Learn whether the ranks are alike, for the day that one is lost with its keepsakes."""
         peers, (watched, copied, _) = self._controller.peers, snapshot
         highest = peers.all_reduce_max(watched, -watched, copied, -copied)
@@ -118,7 +118,7 @@ class JustInTimeCheckpoint:
         with self._gate:
             self._marked, self._is_updating = None, True
 
-    def _keep(self, snapshot: Snapshot | None) -> Moment:
+    def _keep(self, snapshot: SnapshotData | None) -> Moment:
         controller = self._controller
         moment = Moment(controller.step, snapshot is not None, self._own_state(), controller.best)
         if snapshot:
@@ -137,7 +137,7 @@ class JustInTimeCheckpoint:
             if (marked := self._marked) and marked.step > self._run.checkpoints.last_step():
                 try:
                     self._save(marked, staging)
-                except Changed:
+                except SnapshotOutdated:
                     warn(f"step {marked.step} is not saved: the weights have changed since its end")
                 except Unknown as reason:
                     warn(f"step {marked.step} is not saved: {reason}")
@@ -214,13 +214,13 @@ class JustInTimeCheckpoint:
             found[-1].own["position"]["taken"] = end.own["position"]["taken"]
         return found
 
-    def _snapshots(self, marked: Moment, ranks: list[list[Moment]]) -> list[Snapshot]:
+    def _snapshots(self, marked: Moment, ranks: list[list[Moment]]) -> list[SnapshotData]:
         """Each rank's objects at the step's end.
 
         A rank that did not get there is given this one's, if no two ranks have been seen to differ.
         """
         assert self._boundary
-        mine = self._boundary.snapshot
+        mine = self._boundary.data
         ends = {(each.step, each.snapshot[:2]) for own in ranks for each in own if each.snapshot}
         seem_alike = self._seem_alike and len(ends) == len({step for step, _ in ends})
         found = []
@@ -228,16 +228,18 @@ class JustInTimeCheckpoint:
             theirs = end.snapshot if (end := _at(marked, moments)) else None
             if (theirs[:2] == mine[:2]) if theirs else seem_alike:
                 found.append(mine)
-            elif theirs and theirs.watched == mine.watched and theirs.copy:
+            elif theirs and theirs.in_place_checksum == mine.in_place_checksum and theirs.copy:
                 found.append(theirs)
             else:
                 raise Unknown(f"the ranks' objects differ, and those of rank {rank} are lost")
         return found
 
-    def _write_objects(self, snapshots: list[Snapshot], draft: Path) -> None:
+    def _write_objects(self, snapshots: list[SnapshotData], draft: Path) -> None:
         assert self._boundary
         first_with: dict[int, int] = {}
-        owners = [first_with.setdefault(each.copied, rank) for rank, each in enumerate(snapshots)]
+        owners = [
+            first_with.setdefault(each.copy_checksum, rank) for rank, each in enumerate(snapshots)
+        ]
         index = RankIndex(len(snapshots))
         with self._boundary.unchanged():
             first = self._boundary.states(snapshots[0])

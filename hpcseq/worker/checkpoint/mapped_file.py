@@ -16,6 +16,8 @@ import torch
 from torch import UntypedStorage
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from hpcseq.worker import torch_internals
+
 _SMALL_BYTES = 1 << 16  # such as an optimiser's step counts, which stay on the host
 _CHUNK_BYTES = 1 << 24
 _MAPS = Path("/proc/self/maps")
@@ -45,7 +47,7 @@ class MappedFile:
         """
         if not all(each.expired() for each in self._storages):
             gc.collect()  # what only a reference cycle keeps is not worth a copy
-        alive = (UntypedStorage._new_with_weak_ptr(each.cdata) for each in self._storages)
+        alive = (torch_internals.storage_if_alive(each) for each in self._storages)
         if not (kept := [storage for storage in alive if storage is not None]):
             return  # torch has unmapped the file
         done = self._addresses.start

@@ -6,7 +6,7 @@ that it has in common with rank 0. Ranks that agree on an object share the first
 
 import copy
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from hpcseq.runs.checkpoints import RankIndex
-from hpcseq.worker.checkpoint import checksums, skeleton
-from hpcseq.worker.group import Peers
+from hpcseq.worker.checkpoint import checksums, flattening
+from hpcseq.worker.checkpoint.state import address, is_sharded, parameters_of, tensors_by_path
+from hpcseq.worker.peers import Peers
 from hpcseq.worker.warnings import warn
 
 Mesh = tuple[int, ...]  # the ranks that a DTensor is spread over
@@ -76,31 +77,6 @@ def shard_key(key: str, shard: Any, index: RankIndex | None) -> str:
     return key
 
 
-def parameters_of(objects: Mapping[str, Any]) -> Iterator[Tensor]:
-    for item in objects.values():
-        if isinstance(item, nn.Module):
-            yield from item.parameters()
-        elif isinstance(item, torch.optim.Optimizer):
-            yield from (each for group in item.param_groups for each in group["params"])
-
-
-def address(tensor: Tensor) -> int:
-    """What tells that two tensors are the same, though one is detached."""
-    return tensor.data_ptr() if checksums.is_plain(tensor) else id(tensor)
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")
-
-
-def tensors_by_path(state: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(state, Tensor):
-        yield path, state
-    elif isinstance(state, dict) or type(state) in (list, tuple):
-        for key, value in state.items() if isinstance(state, dict) else enumerate(state):
-            yield from tensors_by_path(value, f"{path}[{key!r}]")
-
-
 def _replaced(state: Any, tensors: Mapping[str, Any], path: str = "") -> Any:
     if path in tensors:
         return tensors[path]
@@ -131,7 +107,7 @@ class _Digests:
 
 
 def _summary(item: Any, state: Any, digests: _Digests, parameters: set[int], size: int) -> Summary:
-    rest, tensors = skeleton.split(state)
+    structure, tensors = flattening.flatten(state)
     if isinstance(item, torch.optim.Optimizer):
         weights = [each for each in tensors if each.ndim]
     else:
@@ -144,7 +120,7 @@ def _summary(item: Any, state: Any, digests: _Digests, parameters: set[int], siz
     is_empty = state is None or (isinstance(state, dict) and not state)
     is_bare_module = isinstance(item, nn.Module) and next(item.parameters(), None) is None
     return Summary(
-        _hash([rest, *map(digests.of, tensors)]),
+        _hash([structure, *map(digests.of, tensors)]),
         _hash(list(map(digests.of, weights))),
         {mesh: _hash(parts) for mesh, parts in shards.items()},
         is_empty and not is_bare_module,

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.emergency_save import leave_signals_to_the_main_thread
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
+from hpcseq.worker.threads import leave_signals_to_the_main_thread
 from hpcseq.worker.warnings import report, warn
 
 # With checkpoint.every=auto, the interval is the longest of:

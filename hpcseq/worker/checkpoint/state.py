@@ -1,19 +1,16 @@
-"""State dicts as files, and loading them into the objects, however those are now sharded."""
+"""The state dicts of the program's objects: getting, searching, writing and reading them."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_with_path
+from torch import Tensor, nn
 
-from hpcseq.runs import files
-from hpcseq.runs.checkpoints import SHARDS_DIR, RankIndex, rank_file
-from hpcseq.worker import exactness
-from hpcseq.worker.checkpoint import per_rank, zero
-from hpcseq.worker.checkpoint.mapped_file import MappedFile
-from hpcseq.worker.group import Peers
+from hpcseq.runs.checkpoints import rank_file
+from hpcseq.worker import torch_internals
+from hpcseq.worker.checkpoint import checksums, zero
 
 
 class Stateful(Protocol):
@@ -21,113 +18,65 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+Objects = Mapping[str, Stateful]  # what a program gives its `Loop`, by name
+
+
 def of(item: Stateful) -> Any:
-    """This rank's state of an object."""
+    """Return this rank's state of an object."""
     return zero.local_state(item) if zero.is_zero(item) else item.state_dict()
 
 
-def load(objects: Mapping[str, Stateful], folder: Path, peers: Peers) -> None:
-    """Restore the objects from a checkpoint, with no second copy of their state in host memory."""
+def of_all(objects: Objects) -> dict[str, Any]:
+    return {name: of(item) for name, item in objects.items()}
+
+
+def parameters_of(objects: Objects) -> Iterator[Tensor]:
+    """Yield the parameters of the modules and optimisers. One may come more than once."""
     for item in objects.values():
-        # torch would hold the old moments on the device until it has made all the new ones.
-        if getattr(type(item), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict:
-            cast(torch.optim.Optimizer, item).state.clear()
-    saved = _Saved(folder)
-    _restore(objects, saved, peers)
-    saved.release()
+        if isinstance(item, nn.Module):
+            yield from item.parameters()
+        elif isinstance(item, torch.optim.Optimizer):
+            yield from (each for group in item.param_groups for each in group["params"])
 
 
-class _Saved:
-    """The ranks' states in a checkpoint. Each file is mapped when it is first needed."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.index = folder, RankIndex.read(folder)
-        self._mapped: list[MappedFile] = []
-        self._contents: dict[int, Any] = {}
-
-    def owners(self, name: str) -> list[int]:
-        return self.index.owners.get(name, []) if self.index else []
-
-    def state(self, name: str, rank: int) -> Any:
-        owner = owners[rank] if (owners := self.owners(name)) else 0
-        if name not in (content := self._content(owner)):
-            raise KeyError(f"{self.folder} has no {name}; start afresh with `run --fresh`")
-        if owner:
-            return per_rank.completed(content[name], self._content(0).get(name))
-        return content[name]
-
-    def release(self) -> None:
-        self._contents.clear()
-        for file in self._mapped:
-            file.release()
-
-    def _content(self, rank: int) -> Any:
-        if rank not in self._contents:
-            files.refresh(path := rank_file(self.folder, rank))
-            self._mapped.append(file := MappedFile(path))
-            try:
-                self._contents[rank] = file.load()
-            except RuntimeError:  # not every file system or subclass allows it; other errors recur
-                self._contents[rank] = read(path)
-        return self._contents[rank]
+def has_gradients(optimizer: object) -> bool:
+    groups = getattr(optimizer, "param_groups", [])
+    return any(each.grad is not None for group in groups for each in group["params"])
 
 
-def _restore(objects: Mapping[str, Stateful], saved: _Saved, peers: Peers) -> None:
-    if saved.index and saved.index.size != peers.size:
-        states = _for_another_size(objects, saved, saved.index, peers)
-    else:
-        states = {name: saved.state(name, peers.rank) for name in objects}
-    if (saved.folder / SHARDS_DIR).exists():
-        states = _with_shards(objects, states, saved, peers)
-    for name, item in objects.items():
-        if zero.is_zero(item):
-            zero.load(item, states[name])
-        else:
-            item.load_state_dict(states[name])
+def tensors_by_path(state: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in nested dicts, lists and tuples, with paths such as `['state'][0]`."""
+    if isinstance(state, Tensor):
+        yield path, state
+    elif isinstance(state, dict):
+        for key, value in state.items():
+            yield from tensors_by_path(value, f"{path}[{key!r}]")
+    elif type(state) in (list, tuple):
+        for index, value in enumerate(state):
+            yield from tensors_by_path(value, f"{path}[{index}]")
 
 
-def _for_another_size(
-    objects: Mapping[str, Stateful], saved: _Saved, index: RankIndex, peers: Peers
-) -> dict[str, Any]:
-    """Rank 0's states. Refuses if ranks had weights or moments that none would now get."""
-    zeros = [name for name, item in objects.items() if zero.is_zero(item)]
-    if stuck := [name for name in index.partitioned if name in objects and name not in zeros]:
-        raise ValueError(
-            f"each of {index.size} ranks saved its own {' and '.join(stuck)} in {saved.folder}, "
-            f"and only DTensors can be divided anew among {peers.size}; "
-            f"resume on {index.size} ranks"
-        )
-    states = {name: saved.state(name, 0) for name in objects}
-    for name in zeros:
-        for owner in set(saved.owners(name)):
-            parts = states[name]["state"] | saved.state(name, owner)["state"]
-            states[name] = states[name] | {"state": parts}
-    lost = [name for name in objects if saved.owners(name) and name not in zeros]
-    if lost and peers.rank == 0:
-        exactness.report(
-            f"the state of {' and '.join(lost)} differed between the {index.size} ranks that "
-            f"saved it, and all {peers.size} go on with rank 0's"
-        )
-    return states
+def shards_of(states: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the DTensors in the states, by their paths."""
+    # A program that has DTensors has imported them, and no other should pay for that import.
+    module = sys.modules.get("torch.distributed.tensor")
+    if not module:
+        return {}
+    leaves = torch_internals.leaves_by_path(states)
+    return {path: leaf for path, leaf in leaves.items() if isinstance(leaf, module.DTensor)}
 
 
-def _with_shards(objects: Mapping[str, Stateful], states: Any, saved: _Saved, peers: Peers) -> Any:
-    """The states, with a DTensor in the place of each stub."""
-    import torch.distributed.checkpoint as dcp
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
 
-    layouts = _layouts(objects, states)
-    stubs = {keystr(path): leaf for path, leaf in tree_leaves_with_path(states)}
-    shards = {
-        key: _room_for(key, stub, layouts.get(key))
-        for key, stub in stubs.items()
-        if isinstance(stub, torch.Tensor) and stub.is_meta
-    }
-    named = {per_rank.shard_key(key, each, saved.index): each for key, each in shards.items()}
-    dcp.load(named, checkpoint_id=saved.folder / SHARDS_DIR, process_group=peers.group)  # type: ignore[attr-defined]
-    return tree_map_with_path(lambda path, leaf: shards.get(keystr(path), leaf), states)
+
+def address(tensor: Tensor) -> int:
+    """Return a number that identifies a tensor, and that a plain one shares with its `detach()`."""
+    return tensor.data_ptr() if checksums.is_plain(tensor) else id(tensor)
 
 
 def write(state: object, path: Path) -> None:
+    """Write a state with `torch.save`. Raises OSError if the disk refuses it."""
     with path.open("wb") as file:
         try:
             torch.save(state, file)
@@ -137,46 +86,17 @@ def write(state: object, path: Path) -> None:
 
 def write_rank(states: object, folder: Path, rank: int) -> None:
     """Write a rank's file of a checkpoint."""
-    (path := rank_file(folder, rank)).parent.mkdir(exist_ok=True)
+    path = rank_file(folder, rank)
+    path.parent.mkdir(exist_ok=True)
     write(states, path)
 
 
 def read(path: Path) -> Any:
+    """Read a state onto the CPU, without running any pickled code."""
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def storage_fault(error: BaseException) -> OSError | None:
-    """torch buries a failed write under an error of its own."""
+    """Return the failed write behind an error, if any: torch buries it under one of its own."""
     found = (each for each in (error, error.__context__) if isinstance(each, OSError))
     return next(found, None)
-
-
-def shards_of(states: Mapping[str, Any]) -> dict[str, Any]:
-    # A program that has DTensors has imported them, and no other should pay for that import.
-    if not (module := sys.modules.get("torch.distributed.tensor")):
-        return {}
-    leaves = tree_leaves_with_path(states)
-    return {keystr(path): leaf for path, leaf in leaves if isinstance(leaf, module.DTensor)}
-
-
-def _layouts(objects: Mapping[str, Stateful], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """For each saved shard, a live tensor that is cut among the ranks as it must now be."""
-    live = {name: of(item) for name, item in objects.items()}
-    for name, item in objects.items():
-        # A fresh optimiser has no moments yet. They are cut like their parameters.
-        if isinstance(item, torch.optim.Optimizer):
-            parameters = [each for group in item.param_groups for each in group["params"]]
-            live[name]["state"] = {
-                index: dict.fromkeys(moments, parameters[index])
-                for index, moments in saved[name]["state"].items()
-            }
-    return shards_of(live)
-
-
-def _room_for(key: str, stub: torch.Tensor, layout: torch.Tensor | None) -> torch.Tensor:
-    if layout is None or layout.shape != stub.shape:
-        raise ValueError(
-            f"{key} was saved in shards, and no live DTensor of its shape shows how to cut it; "
-            "have its object's state_dict() hold one before the Loop is made"
-        )
-    return torch.empty_like(layout, dtype=stub.dtype, requires_grad=False)

@@ -1,7 +1,8 @@
-"""The state of some objects as it was between two steps, for as long as that can be had.
+"""The step snapshot: the objects' state at the end of a step, for a just-in-time checkpoint.
 
 Copying everything at each step would cost too much. So plain values and small tensors are copied.
-Weights, optimisers' moments and other large tensors stay where they are, under a checksum.
+Weights, optimisers' moments and other large tensors stay in place, under a checksum, and the
+snapshot is valid until one of those is written.
 """
 
 import zlib
@@ -14,104 +15,120 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from hpcseq.worker import nccl
-from hpcseq.worker.checkpoint import checksums, per_rank, skeleton, state
+from hpcseq.worker import nccl, torch_internals
+from hpcseq.worker.checkpoint import checksums, flattening, per_rank, state
 from hpcseq.worker.checkpoint.checksums import Checksum
+from hpcseq.worker.checkpoint.state import Objects
 
 _COPIED_BYTES = 1 << 20  # of tensors, in all
-_STATE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
 
-class Changed(Exception):
-    """The state of the boundary is no longer there."""
+class SnapshotOutdated(Exception):
+    """The state that a snapshot left in place has changed."""
 
 
-class Snapshot(NamedTuple):
-    """A rank's state at a boundary. Any rank with the same `watched` can rebuild it."""
+class SnapshotData(NamedTuple):
+    """The part of a snapshot that can be sent to another rank.
 
-    watched: int  # a checksum of the tensors that were left in place
-    copied: int  # a checksum of the copy
-    copy: bytes
+    A rank with the same `in_place_checksum` can rebuild the whole state from it.
+    """
+
+    in_place_checksum: int
+    copy_checksum: int
+    copy: bytes  # an encoded `_Copy`
+
+    @property
+    def checksums(self) -> tuple[int, int]:
+        return self.in_place_checksum, self.copy_checksum
 
 
 class _Copy(NamedTuple):
-    skeleton: bytes
-    tensors: dict[int, tuple[str, list[int]]]  # dtype and shape, by their number in the skeleton
+    structure: bytes  # see `flattening`
+    tensors: dict[int, tuple[str, list[int]]]  # dtype and shape, by their index in the structure
     content: bytes  # of those tensors, one after the other
 
 
-class Boundary:
-    """One step's end. Making it waits for the GPU. It holds until a watched tensor is written."""
+class StepSnapshot:
+    """One rank's objects at the end of one step. Taking it waits for the GPU."""
 
-    def __init__(self, objects: Mapping[str, state.Stateful], last: "Boundary | None") -> None:
+    def __init__(self, objects: Objects, previous: "StepSnapshot | None" = None) -> None:
+        """Take a snapshot. `previous` lends its checksum's views, if no tensor has moved."""
         nccl.check_not_aborted()
         self._objects = objects
-        states, in_place, self._plain_modules = {}, set(), []
+        self._plain_modules: list[str] = []
+        states = {}
         for name, item in objects.items():
-            if isinstance(item, nn.Module) and (tensors := _plain_state(item)) is not None:
-                states[name] = tensors
-                self._plain_modules.append(name)
-            else:
+            plain = (
+                torch_internals.plain_module_state(item) if isinstance(item, nn.Module) else None
+            )
+            if plain is None:
                 states[name] = state.of(item)
-            if isinstance(item, torch.optim.Optimizer):
-                moments = per_rank.tensors_by_path(states[name].get("state"))
-                in_place |= {id(each) for _, each in moments}
-        rest, found = skeleton.split(states)
-        copied = _to_copy(found, in_place, objects)
-        self._watched = [each for number, each in enumerate(found) if number not in copied]
-        self._places, self._versions = self._look()
-        self._checksum: Checksum = (
-            last._checksum if last and last._places == self._places else Checksum(self._watched)
-        )
-        copy = msgspec.msgpack.encode(_copy(rest, copied))
-        self.snapshot = Snapshot(self._checksum.compute(), zlib.crc32(copy), copy)
+            else:
+                states[name] = plain
+                self._plain_modules.append(name)
+        structure, tensors = flattening.flatten(states)
+        copied = _choose_copied(tensors, states, objects)
+        self._in_place = [each for index, each in enumerate(tensors) if index not in copied]
+        self.addresses = _addresses(self._in_place)
+        self._write_counts = _write_counts(self._in_place)
+        self.checksum: Checksum
+        if previous and previous.addresses == self.addresses:
+            self.checksum = previous.checksum
+        else:
+            self.checksum = Checksum(self._in_place)
+        copy = msgspec.msgpack.encode(_pack(structure, copied))
+        self.data = SnapshotData(self.checksum.compute(), zlib.crc32(copy), copy)
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """For any thread to save in. Raises Changed, before or after, if a tensor was written."""
-        with self._beside_a_stuck_collective():
+        """Guard a block that saves the snapshot. Any thread may use it.
+
+        Raises SnapshotOutdated, before or after the block, if a tensor in place has been written.
+        """
+        with self._on_a_new_stream():
             self._check()
             yield
             self._check()
 
-    def states(self, snapshot: Snapshot) -> dict[str, Any]:
-        """The objects' states on the rank that took the snapshot."""
-        copy = msgspec.msgpack.decode(snapshot.copy, type=_Copy)
-        copied, watched = dict(_unpack(copy)), iter(self._detached)
-        numbers = range(len(copied) + len(self._watched))
-        tensors = [copied[number] if number in copied else next(watched) for number in numbers]
-        states: dict[str, Any] = skeleton.join(copy.skeleton, tensors)
+    def states(self, data: SnapshotData) -> dict[str, Any]:
+        """Return the objects' states on the rank that `data` came from."""
+        copy = msgspec.msgpack.decode(data.copy, type=_Copy)
+        copied, in_place = dict(_unpack(copy)), iter(self._detached)
+        indices = range(len(copied) + len(self._in_place))
+        tensors = [copied[index] if index in copied else next(in_place) for index in indices]
+        states: dict[str, Any] = flattening.unflatten(copy.structure, tensors)
         for name in self._plain_modules:
             whole = self._objects[name].state_dict()  # which also has the modules' versions
             if whole.keys() != states[name].keys():
-                raise Changed
+                raise SnapshotOutdated
             whole.update(states[name])
             states[name] = whole
         return states
 
-    def differences(self, states: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
-        """A rank's file in a checkpoint, given its `states` and rank 0's."""
-        watched = set(map(id, self._detached))
+    def differences(self, states: dict[str, Any], of_rank_0: dict[str, Any]) -> dict[str, Any]:
+        """Return the content of a rank's file in a checkpoint: what its states add to rank 0's."""
+        in_place = set(map(id, self._detached))
 
-        def content(state: Any) -> tuple[bytes, list[object]]:
-            rest, tensors = skeleton.split(state)
-            return rest, [id(t) if id(t) in watched else checksums.digest(t) for t in tensors]
+        def comparable(one_state: Any) -> tuple[bytes, list[object]]:
+            structure, tensors = flattening.flatten(one_state)
+            return structure, [id(t) if id(t) in in_place else checksums.digest(t) for t in tensors]
 
         found = {}
-        for name, each in states.items():
-            if content(each) != content(first[name]):
-                firsts = dict(per_rank.tensors_by_path(first[name]))
-                shared = [at for at, t in per_rank.tensors_by_path(each) if t is firsts.get(at)]
-                found[name] = per_rank.without(each, shared)
+        for name, own in states.items():
+            if comparable(own) != comparable(of_rank_0[name]):
+                theirs = dict(state.tensors_by_path(of_rank_0[name]))
+                shared = [path for path, t in state.tensors_by_path(own) if t is theirs.get(path)]
+                found[name] = per_rank.without(own, shared)
         return found
 
     @cached_property
     def _detached(self) -> list[Tensor]:
-        return [each.detach() for each in self._watched]
+        return [each.detach() for each in self._in_place]
 
     @contextmanager
-    def _beside_a_stuck_collective(self) -> Iterator[None]:
+    def _on_a_new_stream(self) -> Iterator[None]:
+        """Leave the current CUDA stream, which may be stuck in a collective."""
         # A kernel's first launch may wait for that collective, but the checksum's have all run.
         if self._device is None:
             yield
@@ -119,77 +136,70 @@ class Boundary:
         with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.Stream()):
             yield
 
-    def _look(self) -> tuple[list[object], list[int]]:
-        return (
-            [(per_rank.address(each), each.numel()) for each in self._watched],
-            [each._version for each in self._watched if not each.is_inference()],
-        )
-
     def _check(self) -> None:
-        # A write through `.data` leaves the version alone, which is what the checksum is for.
+        # A write through `.data` is not counted, which is what the checksum is for.
         if (
-            self._look() != (self._places, self._versions)
-            or self._checksum.compute() != self.snapshot.watched
-            or any(map(per_rank.is_sharded, self._watched))  # the other shards are out of reach
+            _addresses(self._in_place) != self.addresses
+            or _write_counts(self._in_place) != self._write_counts
+            or self.checksum.compute() != self.data.in_place_checksum
+            or any(map(state.is_sharded, self._in_place))  # the other shards are out of reach
         ):
-            raise Changed
+            raise SnapshotOutdated
 
 
-def _plain_state(module: nn.Module) -> dict[str, Tensor] | None:
-    """Its parameters and buffers, or None if its `state_dict` may hold anything else."""
-    found = {}
-    for path, part in module.named_modules(remove_duplicate=False):
-        if hasattr(part, "_fsdp_wrapped_module"):  # its `state_dict` is a collective
-            return dict(module.named_parameters())
-        kind, prefix = type(part), path and f"{path}."
-        if part._state_dict_hooks or any(
-            getattr(kind, name) is not getattr(nn.Module, name) for name in _STATE_METHODS
-        ):
-            return None
-        for name, each in (*part._parameters.items(), *part._buffers.items()):
-            if each is not None and name not in part._non_persistent_buffers_set:
-                found[prefix + name] = each
-    return found
+def _addresses(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    """Return where each tensor starts, and how many elements it has."""
+    return [(state.address(each), each.numel()) for each in tensors]
 
 
-def _to_copy(
-    tensors: list[Tensor], in_place: set[int], objects: Mapping[str, Any]
+def _write_counts(tensors: list[Tensor]) -> list[int]:
+    return [torch_internals.write_count(each) for each in tensors if not each.is_inference()]
+
+
+def _choose_copied(
+    tensors: list[Tensor], states: Mapping[str, Any], objects: Objects
 ) -> dict[int, Tensor]:
-    """The smallest of the tensors that are neither weights nor moments, by their number."""
-    parameters = set(map(per_rank.address, per_rank.parameters_of(objects)))
+    """Return the smallest of the tensors that are neither weights nor moments, by their index."""
+    parameters = set(map(state.address, state.parameters_of(objects)))
+    moments = set()
+    for name, item in objects.items():
+        if isinstance(item, torch.optim.Optimizer):
+            moments |= {id(each) for _, each in state.tensors_by_path(states[name].get("state"))}
     sizes = [
-        (each.nbytes, number)
-        for number, each in enumerate(tensors)
-        if id(each) not in in_place
-        and per_rank.address(each) not in parameters
+        (each.nbytes, index)
+        for index, each in enumerate(tensors)
+        if id(each) not in moments
+        and state.address(each) not in parameters
         and checksums.is_plain(each)
     ]
     chosen, room = {}, _COPIED_BYTES
-    for size, number in sorted(sizes):
-        if (room := room - size) < 0:
+    for size, index in sorted(sizes):
+        room -= size
+        if room < 0:
             break
-        chosen[number] = tensors[number]
+        chosen[index] = tensors[index]
     return chosen
 
 
-def _copy(rest: bytes, tensors: Mapping[int, Tensor]) -> _Copy:
+def _pack(structure: bytes, tensors: Mapping[int, Tensor]) -> _Copy:
+    """Copy the tensors to the host, in one transfer for each device."""
     by_device: dict[torch.device, dict[int, Tensor]] = {}
-    for number, each in tensors.items():
-        by_device.setdefault(each.device, {})[number] = each
-    kinds = {
-        number: (str(each.dtype).removeprefix("torch."), list(each.shape))
-        for group in by_device.values()
-        for number, each in group.items()
-    }
-    parts = (list(map(checksums.flat_bytes, group.values())) for group in by_device.values())
-    return _Copy(rest, kinds, b"".join(checksums.to_host(torch.cat(each)) for each in parts))
+    for index, each in tensors.items():
+        by_device.setdefault(each.device, {})[index] = each
+    kinds, contents = {}, []
+    for group in by_device.values():
+        for index, each in group.items():
+            kinds[index] = (str(each.dtype).removeprefix("torch."), list(each.shape))
+        joined = torch.cat([checksums.flat_bytes(each) for each in group.values()])
+        contents.append(checksums.to_host(joined))
+    return _Copy(structure, kinds, b"".join(contents))
 
 
 def _unpack(copy: _Copy) -> Iterator[tuple[int, Tensor]]:
     start = 0
-    for number, (dtype, shape) in copy.tensors.items():
+    for index, (dtype, shape) in copy.tensors.items():
         tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
         end = start + tensor.nbytes
         checksums.flat_bytes(tensor).numpy().data[:] = copy.content[start:end]
         start = end
-        yield number, tensor
+        yield index, tensor

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import keystr, tree_map_with_path
 
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import LOOP_FILE, SHARDS_DIR, RankIndex, rank_file
+from hpcseq.worker import torch_internals
 from hpcseq.worker.checkpoint import per_rank, state
 from hpcseq.worker.checkpoint.copier import Copier, tensors_in
 from hpcseq.worker.checkpoint.saver import Remainder
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 
 _LARGE_BYTES = 8 << 20
 
@@ -99,9 +99,7 @@ class Writer:
 
     def _begin_shards(self, shards: dict[str, Any], folder: Path) -> Callable[[], None]:
         dcp: Any = import_module("torch.distributed.checkpoint")
-        # Copying ahead takes a CUDA stream in the saving thread, whose device is 0, so every rank
-        # would open a context on GPU 0. The public subclass would also replace torch's staging.
-        writer = dcp.filesystem._FileSystemWriter(folder / SHARDS_DIR, per_thread_copy_ahead=0)
+        writer = torch_internals.shard_writer(folder / SHARDS_DIR)
         future = dcp.async_save(shards, storage_writer=writer, process_group=self._group)
 
         def wait() -> None:
@@ -131,7 +129,7 @@ def _with_stubs(states: Any) -> Any:
         key: torch.empty(each.shape, dtype=each.dtype, device="meta")
         for key, each in state.shards_of(states).items()
     }
-    return tree_map_with_path(lambda path, leaf: stubs.get(keystr(path), leaf), states)
+    return torch_internals.replace_leaves(states, stubs)
 
 
 def _check_readable(folder: Path) -> None:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hpcseq.runs.checkpoints import RankIndex, rank_file
-from hpcseq.worker.checkpoint import state
-from hpcseq.worker.group import Peers
+from hpcseq.worker.checkpoint import loading, state
+from hpcseq.worker.peers import Peers
 from tests.harness import REPOSITORY, User
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
@@ -49,12 +49,12 @@ def test_a_ranks_file_leaves_out_what_rank_0_has(checkpoints):
 def test_another_size_is_refused_if_weights_or_moments_would_be_lost(checkpoints, layout):
     optimizer = torch.optim.Adam(linear().parameters())
     with pytest.raises(ValueError, match=r"saved its own optimizer.*resume on 4 ranks"):
-        state.load({"optimizer": optimizer}, checkpoints / layout, Peers())
+        loading.load({"optimizer": optimizer}, checkpoints / layout, Peers())
 
 
 def test_another_size_goes_on_with_rank_0s_buffers_and_says_so(checkpoints, capfd):
     model = linear().append(torch.nn.BatchNorm1d(6))
-    state.load({"model": model}, checkpoints / "buffers", Peers())
+    loading.load({"model": model}, checkpoints / "buffers", Peers())
     first = state.read(rank_file(checkpoints / "buffers", 0))["model"]
     torch.testing.assert_close(model.state_dict(), first, rtol=0, atol=0)
     assert "not exact: the state of model differed between the 4 ranks" in capfd.readouterr().err
@@ -64,7 +64,7 @@ def test_a_second_load_drops_the_old_moments_before_it_makes_the_new(checkpoints
     optimizer, held = torch.optim.Adam(linear().parameters()), []
     optimizer.register_load_state_dict_pre_hook(lambda *_: held.append(len(optimizer.state)))
     for _ in range(2):
-        state.load({"optimizer": optimizer}, checkpoints / "replicas", Peers())
+        loading.load({"optimizer": optimizer}, checkpoints / "replicas", Peers())
     assert (held, len(optimizer.state)) == ([0, 0], 8)
 
 
@@ -75,7 +75,7 @@ def test_zero_is_divided_anew_for_another_size(checkpoints):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         optimizer = ZeroRedundancyOptimizer(linear().parameters(), torch.optim.Adam)
-        state.load({"optimizer": optimizer}, checkpoints / "zero", Peers())
+        loading.load({"optimizer": optimizer}, checkpoints / "zero", Peers())
     finally:
         dist.destroy_process_group()
     unsharded = state.read(rank_file(checkpoints / "replicas", 0))["optimizer"]

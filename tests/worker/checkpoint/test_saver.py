@@ -9,7 +9,7 @@ from hpcseq.worker import context
 from hpcseq.worker.checkpoint import saver, state
 from hpcseq.worker.checkpoint.saver import Remainder, Saver
 from hpcseq.worker.checkpoint.writer import Writer
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 from hpcseq.worker.step_controller import StepController
 
 

@@ -1,4 +1,4 @@
-"""Whatever the next step has changed, a boundary gives the state as it was, or nothing."""
+"""Whatever the next step has changed, a snapshot gives the state as it was, or nothing."""
 
 from copy import deepcopy
 
@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 from hpcseq.worker.checkpoint import checksums
-from hpcseq.worker.checkpoint.step_snapshot import Boundary, Changed
+from hpcseq.worker.checkpoint.step_snapshot import SnapshotOutdated, StepSnapshot
 
 
 class Counting(nn.Module):
@@ -86,18 +86,18 @@ NOTICED = {
 }
 
 
-def saved(boundary):
-    with boundary.unchanged():
-        return boundary.states(boundary.snapshot)
+def saved(snapshot):
+    with snapshot.unchanged():
+        return snapshot.states(snapshot.data)
 
 
 @pytest.mark.parametrize("change", UNDONE.values(), ids=UNDONE)
 def test_a_change_to_small_state_is_left_out(change):
     objects = trained()
     expected = deepcopy({name: item.state_dict() for name, item in objects.items()})
-    boundary = Boundary(objects, Boundary(objects, None))
+    snapshot = StepSnapshot(objects, StepSnapshot(objects))
     change(objects)
-    states = saved(boundary)
+    states = saved(snapshot)
     assert_close(states, expected, rtol=0, atol=0)
     assert states["model"]._metadata == expected["model"]._metadata
 
@@ -105,23 +105,23 @@ def test_a_change_to_small_state_is_left_out(change):
 @pytest.mark.parametrize("change", NOTICED.values(), ids=NOTICED)
 def test_after_a_change_to_large_state_nothing_is_given(change):
     objects = trained()
-    boundary = Boundary(objects, Boundary(objects, None))
+    snapshot = StepSnapshot(objects, StepSnapshot(objects))
     change(objects)
-    with pytest.raises(Changed):
-        saved(boundary)
-    saved(Boundary(objects, boundary))
+    with pytest.raises(SnapshotOutdated):
+        saved(snapshot)
+    saved(StepSnapshot(objects, snapshot))
 
 
 def test_state_with_a_reference_cycle_is_copied():
     config = OmegaConf.create({"optim": {"lr": 1}})  # each node knows its parent
-    boundary = Boundary({"own": Holder(config=config)}, None)
+    snapshot = StepSnapshot({"own": Holder(config=config)})
     config.optim.lr = 2
-    assert saved(boundary)["own"]["config"].optim.lr == 1
+    assert saved(snapshot)["own"]["config"].optim.lr == 1
 
 
 def test_a_write_during_the_save_is_noticed():
     objects = trained()
-    with pytest.raises(Changed), Boundary(objects, None).unchanged():
+    with pytest.raises(SnapshotOutdated), StepSnapshot(objects).unchanged():
         NOTICED["one weight through data"](objects)
 
 

@@ -10,9 +10,9 @@ from torch.distributed.checkpoint import filesystem
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from hpcseq.runs.checkpoints import OBJECTS_FILE
-from hpcseq.worker.checkpoint import mapped_file, state
+from hpcseq.worker.checkpoint import loading, mapped_file
 from hpcseq.worker.checkpoint.writer import Writer
-from hpcseq.worker.group import Peers
+from hpcseq.worker.peers import Peers
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 
@@ -51,7 +51,7 @@ def test_an_object_is_given_the_files_own_pages_and_no_copy(tmp_path, saved):
     def are_mapped(tensors):
         return [any(each.data_ptr() in span for span in mappings(tmp_path)) for each in tensors]
 
-    state.load({"own": (own := Holder(take=are_mapped))}, tmp_path, Peers())
+    loading.load({"own": (own := Holder(take=are_mapped))}, tmp_path, Peers())
     assert own.value == [True] * 3
 
 
@@ -70,7 +70,7 @@ def test_whatever_an_object_keeps_outlives_the_file(tmp_path, saved, take):
     file = tmp_path / OBJECTS_FILE
     content = file.read_bytes()
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
-        state.load({"own": (own := Holder(take=take))}, tmp_path, Peers())
+        loading.load({"own": (own := Holder(take=take))}, tmp_path, Peers())
     assert mappings(tmp_path) == []
     assert file.read_bytes() == content
     file.write_bytes(b"")
@@ -93,7 +93,7 @@ def test_an_optimiser_on_the_cpu_goes_on_bit_for_bit(tmp_path):
     first, resumed = build(), build()
     step(**first)
     save(tmp_path, **first)
-    state.load(resumed, tmp_path, Peers())
+    loading.load(resumed, tmp_path, Peers())
     assert mappings(tmp_path) == []
     assert step(**resumed) == step(**first)
 
@@ -103,7 +103,7 @@ def test_a_file_that_cannot_be_mapped_is_read(tmp_path, saved, monkeypatch):
         raise RuntimeError("unable to mmap: No such device (19)")
 
     monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
-    state.load({"own": (own := Holder())}, tmp_path, Peers())
+    loading.load({"own": (own := Holder())}, tmp_path, Peers())
     assert torch.stack(own.value).equal(torch.stack(saved))
 
 
@@ -116,7 +116,7 @@ def test_saving_shards_takes_no_cuda_stream_in_another_thread(tmp_path, monkeypa
             on_a_gpu.setattr(torch.cuda, "is_available", lambda: True)
             on_a_gpu.delattr(filesystem, "_OverlappingCpuLoader")  # the one that takes a stream
             save(tmp_path, own=Holder(shard))
-        state.load({"own": own}, tmp_path, Peers())
+        loading.load({"own": own}, tmp_path, Peers())
         assert own.value.to_local().tolist() == [0, 1, 2, 3]
     finally:
         dist.destroy_process_group()

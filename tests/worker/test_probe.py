@@ -1,6 +1,6 @@
 import pytest
 
-from hpcseq.worker import limits
+from hpcseq.worker import probe
 
 V2, V1 = "0::/job/step/task", "4:memory:/job/step\n2:cpu,cpuacct:/"
 PER_CPU = {"SLURM_MEM_PER_CPU": "512", "SLURM_CPUS_ON_NODE": "6"}
@@ -22,10 +22,10 @@ def test_the_memory_limit_is_the_cgroups_or_else_slurms(tmp_path, cgroup, files,
     for name, value in (tree | {"proc/self/cgroup": cgroup}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{value}\n")
-    assert text in limits.memory(env, tmp_path)
+    assert text in probe.describe_memory(env, tmp_path)
 
 
 def test_a_rank_that_is_pinned_to_fewer_cpus_than_it_was_given_says_so():
     env = {"SLURM_CPUS_PER_TASK": "8", "OMP_NUM_THREADS": "8"}
-    assert limits.cpus(env, usable=64) == "8 CPUs, OMP_NUM_THREADS=8"
-    assert limits.cpus(env, usable=1) == "8 CPUs (1 usable), OMP_NUM_THREADS=8"
+    assert probe.describe_cpus(env, usable=64) == "8 CPUs, OMP_NUM_THREADS=8"
+    assert probe.describe_cpus(env, usable=1) == "8 CPUs (1 usable), OMP_NUM_THREADS=8"

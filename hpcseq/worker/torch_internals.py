@@ -1,0 +1,148 @@
+"""The adapter for torch: no other module of hpcseq uses a private name of torch's.
+
+torch may change these names in any release, so check this file first after an upgrade. The tests
+run on torch 2.13, and parts of them have run on 2.8 to 2.16 (see docs/clusters.md). What needs CUDA
+or NCCL has run only against stand-ins.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _pytree
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import signal_handling
+
+_STATE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_FLIGHT_RECORDER_DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+
+# Nested containers
+
+
+def leaves(tree: object) -> list[Any]:
+    """Return the values inside nested dicts, lists and tuples."""
+    return _pytree.tree_leaves(tree)
+
+
+def leaves_by_path(tree: object) -> dict[str, Any]:
+    """Return the `leaves` by their paths, such as `['model']['weight']`."""
+    return {_pytree.keystr(path): leaf for path, leaf in _pytree.tree_leaves_with_path(tree)}
+
+
+def replace_leaves(tree: object, replacements: dict[str, Any]) -> Any:
+    """Return a copy of the containers, with other leaves at the given paths."""
+    return _pytree.tree_map_with_path(
+        lambda path, leaf: replacements.get(_pytree.keystr(path), leaf), tree
+    )
+
+
+# Tensors and modules
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return autograd's count of in-place writes. It misses those through `.data` or NumPy."""
+    return tensor._version
+
+
+def storage_if_alive(reference: StorageWeakRef) -> UntypedStorage | None:
+    storage: UntypedStorage | None = UntypedStorage._new_with_weak_ptr(reference.cdata)
+    return storage
+
+
+def plain_module_state(module: nn.Module) -> dict[str, Tensor] | None:
+    """Return a module's parameters and persistent buffers, without calling its `state_dict`.
+
+    Returns None if a hook or an override may put anything else into the `state_dict`.
+    """
+    found = {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        if hasattr(part, "_fsdp_wrapped_module"):  # its `state_dict` is a collective
+            return dict(module.named_parameters())
+        kind = type(part)
+        if part._state_dict_hooks or any(
+            getattr(kind, name) is not getattr(nn.Module, name) for name in _STATE_METHODS
+        ):
+            return None
+        prefix = f"{path}." if path else ""
+        for name, each in (*part._parameters.items(), *part._buffers.items()):
+            if each is not None and name not in part._non_persistent_buffers_set:
+                found[prefix + name] = each
+    return found
+
+
+# Data loaders
+
+
+class IteratorState(NamedTuple):
+    """What an iterator of a `DataLoader` reads, and how far it has got."""
+
+    dataset: object
+    sampler: object
+    batches_read: int
+
+
+def loader_iterator_classes() -> tuple[type, ...]:
+    return dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+
+
+def iterator_state(iterator: Any) -> IteratorState:
+    return IteratorState(iterator._dataset, iterator._index_sampler, iterator._num_yielded)
+
+
+def index_sampler(loader: DataLoader[Any]) -> object:
+    """Return the sampler that the loader really reads: its batch sampler, if it has one."""
+    return loader._index_sampler
+
+
+def has_started_persistent_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
+
+
+def call_in_new_loader_workers(hook: Callable[[], None]) -> None:
+    """Have each forked loader worker call `hook`, just after torch has set its signal handlers."""
+    module: Any = signal_handling
+    set_handlers = module._set_worker_signal_handlers
+
+    def set_handlers_and_call_hook() -> None:
+        set_handlers()
+        hook()
+
+    module._set_worker_signal_handlers = set_handlers_and_call_hook
+
+
+# torch.distributed
+
+
+def nccl_backends() -> list[Any]:
+    """Return the NCCL backend of each process group that has one."""
+    if not (torch.cuda.is_initialized() and dist.is_nccl_available()):
+        return []
+    gpu, groups = torch.device("cuda"), dist.distributed_c10d._world.pg_map
+    backends = [group._get_backend(gpu) for group in groups if gpu in group._device_types]
+    nccl = torch._C._distributed_c10d.ProcessGroupNCCL
+    return [backend for backend in backends if isinstance(backend, nccl)]
+
+
+def dump_flight_recorder(backend: str) -> bytes | None:
+    """Return the record of the latest collectives of "gloo" or "nccl", if torch can give it."""
+    try:
+        dumper = getattr(torch._C._distributed_c10d, _FLIGHT_RECORDER_DUMPERS[backend])
+        # For stack traces torch imports its compiler, which takes seconds.
+        dump: bytes = dumper(includeStackTraces=False)
+    except (AttributeError, RuntimeError):
+        return None  # a build without NCCL lacks its dumper, and after a CUDA error it raises
+    return dump
+
+
+def shard_writer(folder: Path) -> Any:
+    """Return a storage writer for `torch.distributed.checkpoint` that takes no CUDA stream."""
+    filesystem = import_module("torch.distributed.checkpoint.filesystem")
+    # Copying ahead takes a CUDA stream in the saving thread, whose device is 0, so every rank
+    # would open a context on GPU 0. The public subclass would also replace torch's staging.
+    return filesystem._FileSystemWriter(folder, per_thread_copy_ahead=0)
