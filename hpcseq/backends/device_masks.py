@@ -12,12 +12,12 @@ _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 def has_amd_driver() -> bool:
-    """Whether this machine has AMD's GPU driver, and not NVIDIA's too."""
+    """Return whether this machine has AMD's GPU driver, and not NVIDIA's too."""
     return Path("/dev/kfd").exists() and not _NVIDIA_DRIVER.exists()
 
 
 def means_rocm(env: Mapping[str, str]) -> bool:
-    """Whether the GPUs in use are AMD's. Slurm may set AMD's mask on NVIDIA's nodes too."""
+    """Return whether the GPUs in use are AMD's. Slurm may set AMD's mask on NVIDIA's nodes too."""
     if CUDA in env and _NVIDIA_DRIVER.exists():
         return False
     return has_amd_driver() or ROCR in env or HIP in env

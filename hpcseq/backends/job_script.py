@@ -1,4 +1,4 @@
-"""The part of a job that comes before its keepers: `cluster.setup`, and what it printed."""
+"""What a job does outside its keepers, on any backend: run `cluster.setup`, and print errors."""
 
 import re
 import shlex
@@ -13,7 +13,10 @@ _FAILED = "cluster.setup failed at: "
 
 
 def setup(commands: Sequence[str]) -> list[str]:
-    """Shell lines that stop at the first command to fail. `set -e` would break `conda activate`."""
+    """Return shell lines that run the commands, and exit at the first that fails.
+
+    They do not use `set -e`, which would break `conda activate`.
+    """
     lines = []
     for command in commands:
         if command.strip() and not command.lstrip().startswith("#"):
@@ -23,6 +26,7 @@ def setup(commands: Sequence[str]) -> list[str]:
 
 
 def output(log: Path) -> str:
+    """Return the last lines of a job's log."""
     return log_parser.read(log).output
 
 

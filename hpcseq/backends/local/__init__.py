@@ -1,1 +1,1 @@
-"""This machine as a backend."""
+"""This machine as a backend. Its scheduler is the process in `hpcseq.launch.local_queue`."""

@@ -14,6 +14,7 @@ from hpcseq.errors import UsageError
 
 
 def cores() -> int:
+    """Return how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -21,26 +22,31 @@ def cores() -> int:
 def gpus() -> list[str]:
     """Return the GPUs that this user may take, by their numbers or UUIDs."""
     is_rocm = device_masks.means_rocm(os.environ)
-    if (visible := device_masks.visible(device_masks.reconciled(os.environ), is_rocm)) is not None:
+    visible = device_masks.visible(device_masks.reconciled(os.environ), is_rocm)
+    if visible is not None:
         return visible
-    command, each = (
-        (["rocminfo"], r"Device Type:\s+GPU") if is_rocm else (["nvidia-smi", "-L"], r"^GPU ")
-    )
+    if is_rocm:
+        command, pattern = ["rocminfo"], r"Device Type:\s+GPU"
+    else:
+        command, pattern = ["nvidia-smi", "-L"], r"^GPU "
     if not shutil.which(command[0]):
         return []
     listing = subprocess.run(command, capture_output=True, text=True).stdout
-    return [str(index) for index, _ in enumerate(re.findall(each, listing, re.MULTILINE))]
+    return [str(index) for index, _ in enumerate(re.findall(pattern, listing, re.MULTILINE))]
 
 
 def showing_only(names: Sequence[str]) -> list[str]:
-    """Return the words before a command that limit it to these of `gpus()`."""
+    """Return a command prefix that hides all of `gpus()` but these."""
     mask = device_masks.ROCR if device_masks.means_rocm(os.environ) else device_masks.CUDA
     others = [word for name in device_masks.NAMES if name != mask for word in ("-u", name)]
     return ["env", *others, f"{mask}={','.join(names)}"]
 
 
 def fit(asked: Resources) -> Resources:
-    """A request as one node of this machine's size. An explicit number of ranks is kept."""
+    """Return the request cut to one node of this machine's size.
+
+    An explicit number of ranks is kept. Raises UsageError if there are too few GPUs for them.
+    """
     gpu_count = min(asked.nodes * asked.gpus_per_node, len(gpus())) if asked.gpus_per_node else 0
     ranks = asked.nodes * asked.node_ranks
     if asked.procs_per_node is None:

@@ -1,4 +1,4 @@
-"""Cores and GPUs of this machine, shared among the local runs of one root."""
+"""Sharing this machine's cores and GPUs among the local queues of one root, by file locks."""
 
 import fcntl
 import hashlib
@@ -17,7 +17,7 @@ _LOCAL_FOLDERS = ("/tmp", "/dev/shm")  # for a $TMPDIR on a file system without 
 
 @dataclass
 class Lease:
-    """Locks that the kernel frees when their holder dies."""
+    """One run's cores and GPUs, as locks that the kernel frees if their holder dies."""
 
     gpus: list[str] = field(default_factory=list)
     locks: list[int] = field(default_factory=list)  # file descriptors
@@ -28,16 +28,19 @@ class Lease:
 
 
 class Slots:
+    """The cores and GPUs of one root: a lock file for each."""
+
     def __init__(self, root: Path) -> None:
         self._key = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
 
     def take(self, resources: Resources) -> Lease | None:
-        """All that a run needs, or nothing. A run that outgrows the machine has it alone."""
+        """Lock all that a run needs, or nothing. A run larger than the machine takes every core."""
         folder, lease = _private(lock_folder() / self._key), Lease()
         cores = [str(core) for core in range(machine.cores())]
         needed = min(resources.node_ranks * (resources.cpus_per_proc or 1), len(cores))
         if len(_lock_some(folder, "core", cores, needed, lease)) == needed:
-            if wanted := resources.gpus_per_node:
+            wanted = resources.gpus_per_node
+            if wanted:
                 lease.gpus = _lock_some(folder, "gpu", machine.gpus(), wanted, lease)
             if len(lease.gpus) == wanted:
                 return lease
@@ -81,6 +84,7 @@ def _private(folder: Path) -> Path:
 
 
 def _lock_some(folder: Path, kind: str, names: list[str], count: int, lease: Lease) -> list[str]:
+    """Add up to `count` free locks to the lease, and return their names."""
     taken: list[str] = []
     for name in names:
         if len(taken) == count:

@@ -1,4 +1,4 @@
-"""Slurm's commands, and what they print."""
+"""Running Slurm's commands, and parsing what they print."""
 
 import math
 import os
@@ -87,7 +87,7 @@ class QueueEntry:
     restarts: int
     has_preempt_time: bool  # from a grace time or a suspension on, until the next requeue
     time_left_s: float | None
-    start: str | None  # or when Slurm expects it to
+    start: str | None  # when it started, or when Slurm expects it to
     reason: str
     script: str  # its path
 
@@ -132,7 +132,7 @@ def call(*command: str, unset: Collection[str] = (), cwd: str | None = None) -> 
 
 
 def jobs(job_ids: Collection[str]) -> dict[str, QueueEntry]:
-    """At least those of the jobs that the controller remembers, in one call."""
+    """Return, in one call, those of the jobs that the controller remembers, and maybe others."""
     if not job_ids:
         return {}
     asked = list(job_ids) if len(job_ids) == 1 else _arrays(job_ids)
@@ -145,11 +145,12 @@ def jobs(job_ids: Collection[str]) -> dict[str, QueueEntry]:
 
 
 def jobs_by_folder() -> dict[str, str]:
-    """One job id for each folder that this user has submitted a script from, by its name."""
+    """Return one job id for each folder that holds a script of this user's, by its name."""
     return {Path(job.script).parent.name: job_id for job_id, job in own_jobs().items()}
 
 
 def own_jobs() -> dict[str, QueueEntry]:
+    """Return all of this user's jobs that the controller remembers."""
     return _queue("--all", f"--user={os.getuid()}")
 
 
@@ -182,7 +183,7 @@ def _seconds(time_left: str) -> float | None:
 
 
 def recorded_states(job_ids: Collection[str]) -> dict[str, str]:
-    """How forgotten jobs ended, where the site keeps accounts."""
+    """Return the final states that accounting has for forgotten jobs, or none if it fails."""
     if not job_ids:
         return {}
     arrays = ",".join(_arrays(job_ids)[-_MAX_LISTED:])
@@ -195,27 +196,31 @@ def recorded_states(job_ids: Collection[str]) -> dict[str, str]:
 
 
 def _arrays(job_ids: Collection[str]) -> list[str]:
+    """Return the ids without their array indices, once each and oldest first."""
     return sorted({job_id.partition("_")[0] for job_id in job_ids}, key=int)
 
 
 def cancel(job_ids: Collection[str]) -> None:
-    """An array's tasks go in one request."""
+    """Cancel the jobs in one call, with one request for all the tasks of an array."""
     tasks: dict[str, list[str]] = {}
-    for job, _, index in (job_id.partition("_") for job_id in job_ids):
-        tasks.setdefault(job, []).extend([index] if index else [])
+    for job_id in job_ids:
+        job, _, index = job_id.partition("_")
+        indices = tasks.setdefault(job, [])
+        if index:
+            indices.append(index)
     words = [f"{job}_[{','.join(some)}]" if some else job for job, some in tasks.items()]
     if words:
         call("scancel", *words)
 
 
 def exclude(job_id: str, hosts: str) -> None:
-    """Of a job that waits, or has just been requeued."""
+    """Keep a job off these hosts. It must be pending, or have just been requeued."""
     call("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={hosts}")
 
 
 def pass_on_dependents(old_id: str, new_id: str) -> None:
-    """Have this user's jobs that wait for one job wait for another."""
-    # A job that waits for several may be changed by them at once, and one change undo another.
+    """Make this user's jobs that depend on `old_id` depend on `new_id` instead."""
+    # Several parents may update one child at once and undo each other's change, so check again.
     for _ in range(_DEPENDENCY_ROUNDS):
         if not (changes := _dependencies_passed_on(old_id, new_id)):
             return
@@ -226,6 +231,7 @@ def pass_on_dependents(old_id: str, new_id: str) -> None:
 
 
 def _dependencies_passed_on(old_id: str, new_id: str) -> dict[str, str]:
+    """Return the new Dependency value of each pending job that still waits for `old_id`."""
     listing = call("squeue", "-h", "-a", f"--user={os.getuid()}", "-t", "PD", "-o", "%F|%E")
     changes = {}
     for job_id, shown in (line.split("|", 1) for line in listing.splitlines()):
@@ -237,7 +243,7 @@ def _dependencies_passed_on(old_id: str, new_id: str) -> dict[str, str]:
 
 
 def signal_process(job_id: str, host: str, pid: int, signum: signal.Signals) -> None:
-    """Signal a process of a running job, from wherever this is."""
+    """Signal a process of a running job, on any node, through a step of that job."""
     # srun takes no `array_index` ids before 23.02.
     raw_id = call("squeue", "-h", "-j", job_id, "-o", "%A").strip()
     step = ["--overlap", "--nodes=1", "--ntasks=1", f"--jobid={raw_id}", f"--nodelist={host}"]
@@ -246,7 +252,7 @@ def signal_process(job_id: str, host: str, pid: int, signum: signal.Signals) -> 
 
 
 def config() -> dict[str, str]:
-    """The site's settings, by their names in slurm.conf."""
+    """Return the site's settings, by their names in slurm.conf."""
     lines = (line.partition("=") for line in call("scontrol", "show", "config").splitlines())
     return {key.strip(): value.strip() for key, _, value in lines}
 
@@ -256,26 +262,26 @@ def keeps_accounts(site: Mapping[str, str]) -> bool:
 
 
 def cluster(site: Mapping[str, str]) -> str:
-    """The cluster, in words that tell it from another. Many keep the default ClusterName."""
+    """Return the cluster's name and its controller. Many sites keep the default ClusterName."""
     controller = site.get("SlurmctldHost[0]", "").partition("(")[0]
     return f"{site['ClusterName']} ({controller}:{site['SlurmctldPort']})"
 
 
 def max_array_size() -> int:
-    """How many tasks one array may have here."""
+    """Return how many tasks one array may have here."""
     site = config()
     lower = re.findall(r"max_array_tasks=(\d+)", site.get("SchedulerParameters", ""))
     return max(1, min(map(int, [site["MaxArraySize"], *lower])))
 
 
 def is_configured() -> bool:
-    """Whether Slurm is set up here in a usual way. Unlike `is_here`, this takes no time."""
+    """Return whether Slurm is set up here in a usual way. Unlike `is_here`, this takes no time."""
     is_named = "SLURM_CONF" in os.environ or "SLURM_CONF_SERVER" in os.environ
     return is_named or any(map(os.path.exists, _USUAL_CONFIGS))
 
 
 def is_here() -> bool:
-    """Whether this machine belongs to a cluster, even one that does not answer just now."""
+    """Return whether this machine belongs to a cluster, even one that does not answer just now."""
     try:
         call("squeue", "-h", "-j", "1,2")
     except SlurmError as error:

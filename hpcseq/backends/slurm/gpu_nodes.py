@@ -10,6 +10,8 @@ from hpcseq.config.schema import Resources
 
 
 class Node(NamedTuple):
+    """The CPUs and GPUs of one kind of node."""
+
     cpus: int
     gpus: Counter[str]  # by type, which is "" where the site names none
 
@@ -22,8 +24,14 @@ class Node(NamedTuple):
             gpus[kind] += int(count)
         return cls(int(cpus), gpus)
 
+    def gpus_of(self, gpu_type: str | None) -> int:
+        """Return how many GPUs of this type the node has, or of any type."""
+        return self.gpus[gpu_type] if gpu_type else self.gpus.total()
+
 
 class Site(NamedTuple):
+    """The GPU nodes of the partitions that a job may run in."""
+
     nodes: list[Node]  # one of each shape
     has_cpu_default: bool  # DefCpuPerGPU
 
@@ -32,8 +40,11 @@ class Site(NamedTuple):
         """Describe the partitions that a job names, or else the default one."""
         partition = partition or os.environ.get("SBATCH_PARTITION")
         partitions = call("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
-        marks = [f"PartitionName={name} " for name in partition.split(",")] if partition else []
-        own = [line for line in partitions if any(m in line for m in marks or [" Default=YES "])]
+        if partition:
+            marks = [f"PartitionName={name} " for name in partition.split(",")]
+        else:
+            marks = [" Default=YES "]
+        own = [line for line in partitions if any(mark in line for mark in marks)]
         # A site's submit filter may move a GPU job out of a partition that has no GPUs.
         if not (nodes := _gpu_nodes(own)):
             own, nodes = partitions, _gpu_nodes(partitions)
@@ -49,8 +60,7 @@ class Site(NamedTuple):
         shares = [
             asked.cpu_share(node.cpus, node.gpus.total())
             for node in self.nodes
-            if asked.gpus_per_node
-            <= (node.gpus[asked.gpu_type] if asked.gpu_type else node.gpus.total())
+            if asked.gpus_per_node <= node.gpus_of(asked.gpu_type)
         ]
         return min(shares, default=1)
 

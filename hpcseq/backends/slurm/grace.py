@@ -10,12 +10,20 @@ from typing import Literal
 
 from hpcseq.backends.slurm import commands
 
-Way = Literal["requeue", "exit", "successor"]
+Way = Literal[
+    "requeue",  # call `scontrol requeue`
+    "exit",  # exit within the grace time, and Slurm requeues the job itself
+    "successor",  # submit a new job
+]
 _FIRST_AFFECTED, _FIRST_FIXED = (24, 5), (26, 5)
 
 
 def way_back(job_id: str, job: commands.QueueEntry) -> Way:
-    if not job.has_preempt_time or not is_affected(site := commands.config()):
+    """Return how this job should get its next allocation."""
+    if not job.has_preempt_time:
+        return "requeue"
+    site = commands.config()
+    if not is_affected(site):
         return "requeue"
     fields = commands.call("squeue", "-h", "-j", job_id, "-O", "Requeue:|,Partition:|,QOS:")
     may_requeue, partition, qos = fields.strip().split("|")
@@ -29,11 +37,13 @@ def way_back(job_id: str, job: commands.QueueEntry) -> Way:
 
 
 def is_affected(site: Mapping[str, str]) -> bool:
+    """Return whether the site's version of Slurm keeps the mark after a requeue."""
     year, month = map(int, site["SLURM_VERSION"].split(".")[:2])
     return _FIRST_AFFECTED <= (year, month) < _FIRST_FIXED
 
 
 def choose(preempt_mode: str, may_exit: bool) -> Way:
+    """Return the way back for a job with a PreemptTime, on a version that is affected."""
     modes = preempt_mode.upper().split(",")
     if "SUSPEND" in modes:  # it has a PreemptTime, and was given no grace
         return "requeue"
@@ -41,6 +51,7 @@ def choose(preempt_mode: str, may_exit: bool) -> Way:
 
 
 def _preempt_mode(site: Mapping[str, str], partition: str, qos: str) -> str:
+    """Return the PreemptMode that applies to a job of this partition and QOS."""
     if site["PreemptType"] != "preempt/qos":
         return commands.call("sinfo", "-h", "-a", "-p", partition, "-o", "%M").split()[0]
     own = commands.call("sacctmgr", "-nP", "show", "qos", qos, "format=PreemptMode").strip()

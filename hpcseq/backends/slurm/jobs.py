@@ -30,7 +30,7 @@ _VARIABLE_NAMES = {"time": "timelimit", "mem": "mem-per-node", "array": "array-i
 
 
 def script(config: Config, options: sbatch.Options, batch: JobBatch, size: int) -> str:
-    """Return the script that `submit` would send, less the share of CPUs it asks Slurm for."""
+    """Return the script that `submit` would send, but for a CPU share that Slurm has to supply."""
     parameters = _parameters(config, options, batch, size)
     return submitit_adapter.sbatch_script(_step(options, batch), batch.dir, parameters)
 
@@ -42,7 +42,7 @@ def submit(
 
     The job starts in `cwd`, or else in the current folder, and runs `cluster.setup` there.
     """
-    step = _step(options, batch)  # before the share is added: ranks divide what the job really gets
+    step = _step(options, batch)  # without the share, so that ranks divide what the job really gets
     if "cpus-per-task" not in options:
         options = sbatch.with_cpu_share(options, config.resources)
     parameters = _parameters(config, options, batch, size)
@@ -80,8 +80,8 @@ def _overriding_variables(options: sbatch.Options) -> set[str]:
 
 def _step(options: sbatch.Options, batch: JobBatch) -> str:
     """Return the end of the srun line. Unlike `srun_args`, it is expanded by the shell."""
-    # In 22.05 and 23.02 srun does not inherit this from sbatch. Where the config leaves it open,
-    # the ranks divide what the job got, which is at least one CPU each unless it overcommits.
+    # In 22.05 and 23.02 srun does not inherit --cpus-per-task from sbatch. Where the config leaves
+    # it open, the ranks divide what the job got: at least one CPU each, unless it overcommits.
     share = f"$((_cpus = {_FEWEST_NODE_CPUS} / {options['ntasks-per-node']}, _cpus ? _cpus : 1))"
     cpus = options.get("cpus-per-task", share)
     keeper = shlex.join([sys.executable, "-m", "hpcseq.supervise", str(batch.dir)])

@@ -1,4 +1,7 @@
-"""Getting a run its next allocation: a requeue of its job, or where that is refused a new job."""
+"""Getting a run its next allocation. Keeper 0 and the epilogue run this.
+
+The job is requeued if Slurm allows it. If not, a new job is submitted: its successor.
+"""
 
 import os
 import signal
@@ -18,17 +21,14 @@ from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import NOBODY, Submission
 from hpcseq.runs.root import Root
 
-_FOR_THE_FIRST_JOB = ("begin", "dependency", "hold")
+_FIRST_JOB_OPTIONS = ("begin", "dependency", "hold")  # a successor must not wait for these again
 _ONE_AT_A_TIME = threading.Lock()  # or two threads could each submit a successor
 
 
 def request_next(
     allocation: Allocation, old_id: str, run: RunFolder, submission: int, suspects: Sequence[str]
 ) -> list[str]:
-    """Return those of the suspect hosts that the run will keep off.
-
-    A second call does only what the first did not get to.
-    """
+    """Do `Allocation.request_next` for the job `old_id`."""
     if run.is_lost():
         return []
     options, avoided = _avoiding(run.config(), suspects)
@@ -42,9 +42,9 @@ def request_next(
 
 
 def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, list[str]]:
-    """The next job's options, without as many of the suspects as it can spare."""
+    """Return the next job's options, and the suspects they exclude: all that it can do without."""
     options, avoided = sbatch.options(config), []
-    for option in _FOR_THE_FIRST_JOB:
+    for option in _FIRST_JOB_OPTIONS:
         options.pop(option, None)
     for host in suspects:
         without = {"exclude": ",".join(filter(None, [options.get("exclude"), host]))}
@@ -62,10 +62,12 @@ def _avoiding(config: Config, suspects: Sequence[str]) -> tuple[sbatch.Options, 
 def _next_job(
     run: RunFolder, number: int, allocation: Allocation, old_id: str, options: sbatch.Options
 ) -> str | None:
+    """Return the id of the job that continues the run, or None if there is nothing left to do."""
     submission = run.submission()
     if not submission or submission.number != number or old_id in submission.earlier_jobs[:-1]:
         return None
     if old_id in submission.earlier_jobs:
+        # An earlier call began to submit a successor. Take its job, or else give its batch up.
         new_id = Root.holding(run).batch(submission.batch).hand_over(NOBODY).job
     else:
         try:
@@ -77,7 +79,8 @@ def _next_job(
         if allocation.interruption() == "cancelled":
             return None
         new_id = None
-    if new_id := new_id or _submit_successor(run, submission, options, old_id):
+    new_id = new_id or _submit_successor(run, submission, options, old_id)
+    if new_id:
         if run.cancel_requested(number):  # its canceller may have known only the old job
             commands.cancel([new_id])
         commands.pass_on_dependents(old_id, new_id)
@@ -87,7 +90,10 @@ def _next_job(
 def _submit_successor(
     run: RunFolder, submission: Submission, options: sbatch.Options, old_id: str
 ) -> str | None:
-    """The same submission moves to a new batch, so its restart budget and its children stay."""
+    """Submit a new job for the run, and return its id.
+
+    The same submission moves to a new batch, so it keeps its restart budget and its children.
+    """
     batch = Root.holding(run).new_batch()
     earlier = list(dict.fromkeys([*submission.earlier_jobs, old_id]))
     options = options | {"dependency": f"afterany:{old_id}"}

@@ -1,4 +1,4 @@
-"""What a config asks of sbatch, and Slurm's verdict on that."""
+"""Turning a config into sbatch's options, and checking with Slurm that it would accept them."""
 
 import shutil
 from contextlib import suppress
@@ -10,10 +10,11 @@ from hpcseq.config.request import slug
 from hpcseq.config.schema import Config, Resources
 from hpcseq.errors import UsageError, suggest
 
-Options = dict[str, Any]
+Options = dict[str, Any]  # by their long names; True stands for a flag
 
 
 def options(config: Config) -> Options:
+    """Return the options that a run asks for. Those under `cluster` override the rest."""
     resources, own = config.resources, config.cluster.options
     asked: Options = {
         "job-name": slug(config.name),
@@ -23,8 +24,8 @@ def options(config: Config) -> Options:
     }
     if resources.rank_cpus:  # any value, even 1, cancels a site's DefCpuPerGPU
         asked["cpus-per-task"] = resources.rank_cpus
-    is_refused = "no-requeue" in own or config.cluster.sbatch.get("requeue") is False
-    asked["no-requeue" if is_refused else "requeue"] = True
+    forbids_requeue = "no-requeue" in own or config.cluster.sbatch.get("requeue") is False
+    asked["no-requeue" if forbids_requeue else "requeue"] = True
     # Per node, not per task: NCCL must see all of a node's GPUs to use NVLink.
     if resources.gpus_per_node and not config.cluster.asks_for_gpus:
         kind, count = resources.gpu_type, resources.gpus_per_node
@@ -48,7 +49,8 @@ def with_cpu_share(asked: Options, resources: Resources) -> Options:
         if error.is_transient:
             raise
         return asked  # a site may keep its settings from users
-    if site.has_cpu_default or (share := site.cpu_share(resources)) == 1:
+    share = site.cpu_share(resources)
+    if site.has_cpu_default or share == 1:
         return asked
     for cpus in (share, *range(share - 1, 1, -max(1, share // 8))):
         if _is_accepted(asked | {"cpus-per-task": cpus}):
@@ -90,16 +92,21 @@ def check(asked: Options) -> None:
 
 def _check_gpu_type(asked: Options) -> None:
     """Refuse a type that no node has. Slurm's own words for that do not mention the type."""
-    if not (kind := str(asked.get("gpus-per-node", "")).rpartition(":")[0]):
+    kind, _, _ = str(asked.get("gpus-per-node", "")).rpartition(":")
+    if not kind:
         return
     with suppress(SlurmError):
-        if kind not in (known := Site.ask(asked.get("partition")).gpu_types):
+        known = Site.ask(asked.get("partition")).gpu_types
+        if kind not in known:
             fix = suggest(kind, known) if known else "its GPUs have no types, so leave it unset"
             raise UsageError(f"the partition has no resources.gpu_type={kind}; {fix}") from None
 
 
 def _may_fit_later(asked: Options) -> bool:
-    """Whether nodes are out of service. The real sbatch counts them, but takes any number."""
+    """Return whether the request may fit once the nodes that are out of service are back.
+
+    `--test-only` leaves those nodes out. The real sbatch counts them, but takes any number.
+    """
     partition = [f"--partition={asked['partition']}"] if "partition" in asked else []
     states = dict(map(str.split, call("sinfo", "-h", "-N", *partition, "-o", "%N %t").splitlines()))
     is_any_out = bool(set(states.values()) - {"idle", "mix", "alloc", "comp"})
@@ -107,6 +114,7 @@ def _may_fit_later(asked: Options) -> bool:
 
 
 def refusal(error: SlurmError, asked: Options) -> UsageError:
+    """Return the error to show a user whose request Slurm did not take, with what to do."""
     if error.is_transient:
         return UsageError(f"Slurm does not answer ({error}); try again later")
     if error.is_over_limit:
