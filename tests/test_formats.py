@@ -104,6 +104,41 @@ def test_a_hydra_job_that_was_queued_before_an_upgrade_returns_its_value(release
     assert pickle.loads(result.read_bytes()).return_value == 42
 
 
+def test_a_running_keeper_of_the_first_release_can_submit_a_successor(slurm_user):
+    """It imports one module late, with SIGTERM blocked and in the user's folder."""
+    old_keeper = """
+import json, signal, sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+for name, folder in json.loads(sys.argv[1]).items():
+    sys.modules[name] = ModuleType(name)
+    sys.modules[name].__path__ = [folder]
+before = set(sys.modules)
+from hpcseq.supervise import slurm_jobs
+assert [name for name in set(sys.modules) - before if "hpcseq" in name] == [slurm_jobs.__name__]
+
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+batch = SimpleNamespace(dir=Path(sys.argv[2]))
+options = {"job-name": "next", "nodes": 1, "ntasks-per-node": 1, "cpus-per-task": 1, "time": 5}
+try:
+    slurm_jobs.submit(None, options | {"partition": "nowhere"}, batch, size=1)
+except OSError as error:
+    assert "invalid partition" in str(error), error
+    print(slurm_jobs.submit(None, options | {"hold": True}, batch, size=1).job)
+"""
+    run = slurm_user.start("cluster=slurm", "cluster.sbatch.hold=true", "--", "true")
+    [batch] = slurm_user.root.glob(".jobs/*")
+    shutil.rmtree(batch / "handover")
+    slurm_user.write("json.py", "raise SystemExit('the user has a module of this name')")
+    loaded = ("hpcseq", "hpcseq.supervise")
+    packages = {name: str(REPOSITORY / name.replace(".", "/")) for name in loaded}
+    job = slurm_user.shell(sys.executable, "-Ic", old_keeper, json.dumps(packages), batch)
+    (slurm_user.home / "json.py").unlink()
+    assert slurm_user.status(run)["job_id"] == job != run["job_id"]
+    assert slurm_user.shell("squeue", "-h", "-j", job, "-o", "%j %Z") == f"next {slurm_user.home}"
+
+
 def test_a_newer_run_is_refused_by_name(stored):
     [file] = stored.root.glob("*/run.json")
     file.write_text('{"format": 99, "all": "else has changed"}')

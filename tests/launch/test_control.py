@@ -1,7 +1,13 @@
 """A cancel takes effect or fails, and a run that is being cancelled can be resumed."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+
+from hpcseq.launch import control
+from hpcseq.monitor.status import Status
+from hpcseq.runs.folder import RunFolder
 from tests.harness import program, until
 
 
@@ -25,3 +31,17 @@ def test_a_resume_just_after_scancel_waits_for_the_job_and_resumes(slurm_user):
     slurm_user.write("go", "")
     resuming.communicate()
     assert (resuming.returncode, slurm_user.status(run)["attempt"]) == (0, 2)
+
+
+def test_waiting_backs_off_and_keeps_its_timeout(monkeypatch):
+    pauses, run = [], RunFolder(Path("run"))
+    monkeypatch.setattr(
+        control, "time", SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    )
+    live = Status(run, "queued", None, None)
+    monkeypatch.setattr(control.Observer, "look", lambda self, runs: [live])
+    with pytest.raises(TimeoutError):
+        control.wait([run], timeout_s=3600)
+    assert max(pauses[:20]) < 0.2
+    assert len(pauses) < 1000
+    assert sum(pauses) == pytest.approx(3600)

@@ -4,6 +4,9 @@ import os
 import signal
 from pathlib import Path
 
+from hpcseq import backends
+from hpcseq.monitor.status import Observer
+from hpcseq.runs.folder import RunFolder
 from tests.harness import program, until
 
 HELD = ["-m", "cluster=slurm", "cluster.sbatch.hold=true"]
@@ -79,3 +82,24 @@ def test_a_second_cluster_leaves_the_firsts_runs_alone(slurm_user, on_own_cluste
     user.shell("scontrol", "release", queued["job_id"])
     assert user.wait(running)["attempt"] == 1
     assert user.why(user.wait(queued, code=1), "cause") == [("cancelled",)]
+
+
+def test_an_observer_asks_at_once_about_a_run_that_is_new_to_it(slurm_user, monkeypatch):
+    held, dropped = slurm_user.json("run", *HELD, "seed=1,2", "--", "true")
+    slurm_user.shell("scancel", dropped["job_id"])
+    slurm_user.wrap("squeue", 'echo call >> "$TEST_USER/calls"; real "$@"')
+    for name in ("SLURM_CONF", "PATH", "TEST_USER"):
+        monkeypatch.setenv(name, slurm_user.env[name])
+    monkeypatch.setattr(backends.SLURM, "cache_s", 1000)
+    observer = Observer()
+
+    def look(run):
+        [status] = observer.look([RunFolder(Path(run["dir"]))])
+        return status.state, status.waiting_for
+
+    for _ in range(2):
+        assert [look(held), look(dropped)] == [("queued", "JobHeldUser"), ("cancelled", "")]
+    slurm_user("resume", dropped["id"])
+    (slurm_user.home / "calls").write_text("")
+    assert [look(held), look(dropped), look(dropped)] == [("queued", "JobHeldUser")] * 3
+    assert (slurm_user.home / "calls").read_text() == "call\n"

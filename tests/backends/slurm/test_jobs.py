@@ -137,3 +137,37 @@ def test_what_slurm_would_refuse_is_refused_with_nothing_submitted(slurm_user, o
         *before.split()
     }
     assert not slurm_user.root.exists()
+
+
+def test_threads_submit_at_once_and_leave_their_process_as_it_was(slurm_user):
+    """Each sbatch waits for the others, so all are under way when the process is examined."""
+    source = """
+import os, sys, time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+import hpcseq
+
+def submit(partition, seed):
+    held = ["cluster=slurm", "cluster.sbatch.hold=true", f"seed={seed}"]
+    named = [f"cluster.partition={partition}"] if partition else []
+    return hpcseq.submit(*held, *named, command=["true"])
+
+before = dict(os.environ), sys.stderr, os.getcwd()
+with ThreadPoolExecutor(5) as pool:
+    results = pool.map(submit, ["low", "low", "low", None, None], [1, 1, 2, 3, 4])
+    while len(list(Path("entered").iterdir())) < 4:
+        time.sleep(0.05)
+    during = dict(os.environ), sys.stderr, os.getcwd()
+    Path("go").touch()
+    print(*(run.id for [run] in results))
+assert before == during
+"""
+    (slurm_user.home / "entered").mkdir()
+    meet = "touch entered/$$; until [ -e go ]; do sleep .05; done"
+    slurm_user.wrap("sbatch", f'[ "$1" = --test-only ] || {{ {meet}; }}; real "$@"')
+    slurm_user.env |= {"SBATCH_PARTITION": "high", "SLURM_ARRAY_JOB_ID": "9"}
+    ids = slurm_user.shell(sys.executable, "-c", source).split()
+    jobs = {run["id"]: run["job_id"] for run in slurm_user.json("status")}
+    partitions = [slurm_user.shell("squeue", "-h", "-j", jobs[id], "-o", "%P") for id in ids]
+    assert partitions == ["low", "low", "low", "high", "high"]
+    assert len(jobs) == len(list((slurm_user.home / "entered").iterdir())) == 4
