@@ -101,7 +101,6 @@ def _add_launching(commands: dict[str, Parser]) -> None:
     _flags(run)("-m", "--multirun", "sweep over values like a,b,c")
     _flags(run)("--fresh", "set an ended run aside, and start anew")
     _flags(run)("--dry-run", "print the config and sbatch script")
-    resume.set_defaults(fresh=False)
     _flags(resume)("--new-code", "take the code as it is now")
     drill.add_argument("--faults", type=int, default=3, metavar="N", help="default: 3")
     drill.add_argument("--seed", type=int, default=0, metavar="N", help="of the faults' schedule")

@@ -1,16 +1,13 @@
-"""`hpcseq cancel`"""
+"""`hpcseq cancel`: have runs save and stop, and wait for that."""
 
 from argparse import Namespace
 
-from hpcseq.cli.following import without_deleted
-from hpcseq.display import table
-from hpcseq.launch import control
-from hpcseq.monitor import lookup
-from hpcseq.runs.root import Root
+from hpcseq.api import queries, waiting
+from hpcseq.display import results
 
 
 def main(args: Namespace) -> int:
-    runs = lookup.find(Root.default(), args.runs)
-    control.cancel(runs)
-    table.show_briefly(without_deleted(control.wait(runs)), as_json=False)
+    runs = queries.find(args.runs)
+    waiting.cancel(runs)
+    results.print_cancelled(waiting.wait(runs))
     return 0

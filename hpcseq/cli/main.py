@@ -30,11 +30,11 @@ def _dispatch(words: list[str]) -> int:
         if not program:
             raise UsageError("nothing follows --; put your command there, or leave it out")
     args = parsers[name].parse_intermixed_args(words, argparse.Namespace(command=program))
-    from hpcseq.backends.slurm.commands import SlurmError
+    from hpcseq.api.errors import BackendError
 
     try:
         return int(import_module(f"hpcseq.cli.{name}").main(args))
-    except SlurmError as error:
+    except BackendError as error:
         raise UsageError(f"Slurm failed ({error}); try again when `squeue` works") from None
 
 

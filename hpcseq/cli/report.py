@@ -1,30 +1,29 @@
-"""`hpcseq report`"""
+"""`hpcseq report`: write one HTML page about runs, or their curves for TensorBoard."""
 
 import os
 from argparse import Namespace
 from pathlib import Path
 
-from hpcseq.api import tensorboard
+from hpcseq.api import queries, tensorboard
 from hpcseq.console import notice
+from hpcseq.display import table
 from hpcseq.display.output import counted
 from hpcseq.display.report import contents, page
 from hpcseq.errors import UsageError
-from hpcseq.monitor import lookup, overview
 from hpcseq.runs import files
-from hpcseq.runs.root import Root
 
 
 def main(args: Namespace) -> int:
     if not args.output and not args.tensorboard:
         raise UsageError("nothing to write; add -o FILE.html, --tensorboard DIR or both")
+    # These are checked before the runs are read, which may take a while.
     if args.output:
-        _check_place(args.output)
+        _check_writable(args.output)
     if args.tensorboard:
         tensorboard.check_installed()
-    root = Root.default()
-    overviews = overview.survey(lookup.select(root, args.runs))
+    root, overviews, _ = queries.list_runs(args.runs)
     if not overviews:
-        notice(f"no runs in {root.dir}; start one with `hpcseq run`, or set HPCSEQ_ROOT")
+        table.print_no_runs(root)
     if args.output:
         report = contents.of(overviews)
         try:
@@ -38,8 +37,7 @@ def main(args: Namespace) -> int:
     return 0
 
 
-def _check_place(path: Path) -> None:
-    """Before the runs are read, which may take a while."""
+def _check_writable(path: Path) -> None:
     # The page is renamed into place, which would replace a device such as /dev/null.
     if os.path.lexists(path) and not os.path.isfile(path):  # noqa: PTH113 - pathlib may raise
         raise _unwritable(path, "it is not a plain file")

@@ -1,55 +1,37 @@
-"""`hpcseq run`"""
+"""`hpcseq run`: start a run or a sweep."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import asdict
 
-from hpcseq import api, backends
-from hpcseq.cli.following import launch
-from hpcseq.config import frozen, sweep
-from hpcseq.config.compose import Composer
-from hpcseq.config.request import Request
-from hpcseq.display import output
-from hpcseq.launch import chains, submit
-from hpcseq.runs.folder import RunFolder
-from hpcseq.runs.root import Root
+from hpcseq.api import launching, queries
+from hpcseq.api.errors import Interrupted
+from hpcseq.display import plans, results, table
+from hpcseq.display.progress import Progress
 
 
 def main(args: Namespace) -> int:
-    composer = Composer(args.config_dir)
-    requests = sweep.requests(args.overrides, args.command, composer, multirun=args.multirun)
-    requests = chains.with_parent_ids(requests)
+    requests = launching.new_requests(
+        args.overrides, args.command, args.config_dir, multirun=args.multirun
+    )
     if args.dry_run:
-        _check_data(requests)
-        _print_plan(requests, args.json)
+        plans.print_plans(launching.dry_run(requests), args.json)
         return 0
-    return launch(requests, args)
+    return start(launching.prepare(requests, fresh=args.fresh), args)
 
 
-def _check_data(requests: Sequence[Request]) -> None:
-    from hpcseq.seq import corpus
-
-    for config in api.corpora(requests):
-        corpus.check(config.data)
-
-
-def _print_plan(requests: Sequence[Request], as_json: bool) -> None:
-    api.notify_of_cuts(requests)
-    plans = []
-    for group in submit.groups(requests):
-        config, script = group[0].config, None
-        if not config.cluster.is_local:
-            script = backends.of_config(config).script(
-                config, Root.of(group[0].config).new_batch(), len(group)
-            )
-        for request in group:
-            run = RunFolder.of(request)
-            plan = {"id": run.id, "name": request.config.name, "dir": str(run.dir)}
-            plans.append(plan | {"config": asdict(request.config), "script": script})
-            if not as_json:
-                command = f"# command: {request.command}\n" if request.command else ""
-                print(f"# {run.id}\n{command}{frozen.dump(request.config)}")
-        if not as_json:
-            print(script or "# cluster=local needs no sbatch script")
-    if as_json:
-        output.print_json(plans)
+def start(launch: launching.Launch, args: Namespace) -> int:
+    """Submit the runs, and follow them or not, as `--wait` and `--detach` say."""
+    runs = launch.runs
+    if args.detach or not (args.wait or launch.starts_here):
+        launch.submit()
+        table.show_briefly(queries.statuses(runs), args.json)
+        return 0
+    stream = sys.stderr if args.json else sys.stdout
+    try:
+        with Progress(stream, with_output=len(runs) == 1) as progress:
+            statuses = launch.submit_and_wait(progress.watching(runs))
+    except Interrupted as interrupted:
+        results.print_ends(interrupted.statuses, args.json)
+        return 1
+    results.print_ends(statuses, args.json)
+    return 0 if all(status.state == "completed" for status in statuses) else 1

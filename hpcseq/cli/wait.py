@@ -1,12 +1,16 @@
-"""`hpcseq wait`"""
+"""`hpcseq wait`: follow runs to their end."""
 
+import sys
 from argparse import Namespace
 
-from hpcseq.cli.following import follow, progress_of
-from hpcseq.monitor import lookup
-from hpcseq.runs.root import Root
+from hpcseq.api import queries, waiting
+from hpcseq.display import results
+from hpcseq.display.progress import Progress
 
 
 def main(args: Namespace) -> int:
-    runs = lookup.find(Root.default(), args.runs)
-    return follow(runs, progress_of(runs, to_stderr=False), as_json=False)
+    runs = queries.find(args.runs)
+    with Progress(sys.stdout, with_output=len(runs) == 1) as progress:
+        statuses = waiting.wait(runs, progress.watching(runs))
+    results.print_ends(statuses, as_json=False)
+    return 0 if all(status.state == "completed" for status in statuses) else 1

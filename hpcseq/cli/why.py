@@ -1,34 +1,15 @@
-"""`hpcseq why`"""
+"""`hpcseq why`: explain what ended each attempt."""
 
 from argparse import Namespace
 
-from hpcseq.display import explain, output
-from hpcseq.monitor import lookup
-from hpcseq.monitor.status import Observer, Status
-from hpcseq.runs.records import Decision, Failure
-from hpcseq.runs.root import Root
+from hpcseq.api import queries
+from hpcseq.display import explain
 
 
 def main(args: Namespace) -> int:
-    [status] = Observer().look([lookup.find_one(Root.default(), args.run)])
+    [status] = queries.statuses([queries.find_one(args.run)])
     if args.json:
-        output.print_json([_as_json(status, *ending) for ending in explain.endings(status)])
+        explain.print_json(status)
     else:
         print(explain.explanation(status))
     return 0
-
-
-def _as_json(status: Status, attempt: int, failure: Failure, decision: Decision) -> object:
-    return {
-        "attempt": attempt,
-        "cause": failure.cause,
-        "rank": failure.rank,
-        "host": failure.host,
-        "signal": failure.signal,
-        "message": explain.full_message(status, failure),
-        "stack": failure.stack,
-        "decision": decision.action,
-        "reason": decision.reason,
-        "step": failure.step,
-        "victims": failure.victims,
-    }

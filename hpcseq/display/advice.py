@@ -34,7 +34,7 @@ _BY_CODE: dict[FailureCode, str] = {
 
 def for_failure(run: RunFolder, attempt: int, failure: Failure, decision: Decision) -> str:
     """Return what to try, and the commands that show the output and resume the run."""
-    name = output.handle(run)
+    name = output.run_argument(run)
     tip = _storage_tip(run, failure) or _tip(failure, decision)
     lines = [tip] if tip else []
     if failure.rank is not None and files.exists(run.log_file(attempt, failure.rank)):

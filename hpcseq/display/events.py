@@ -30,7 +30,7 @@ class EventFeed:
         self._state = ""
         self._stepped_at = time.monotonic()
 
-    def news(self, status: Status, with_steps: bool) -> Iterator[str]:
+    def new_lines(self, status: Status, with_steps: bool) -> Iterator[str]:
         self._attempt = self._attempt or self._first_attempt(status)
         # A local run that has a free machine is queued for too short a time to mention.
         is_brief = status.job_id is None and time.monotonic() - self._stepped_at < 3

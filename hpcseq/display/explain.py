@@ -3,35 +3,36 @@
 import re
 from collections.abc import Iterator
 from textwrap import indent
-from typing import NamedTuple
 
+from hpcseq.api.endings import endings
 from hpcseq.display import advice, output
 from hpcseq.monitor import overview
 from hpcseq.monitor.status import Status
 from hpcseq.runs.records import Decision, Failure
-from hpcseq.supervise.coordinator import policy
 
 _MAX_EARLIER, _MAX_STACK_LINES, _MAX_OUTPUT_LINES, _MAX_RANKS = 5, 16, 6, 8
 _LIBRARY_FRAME = r'File "(<frozen |.*/lib/python\d|.*-packages/)'
 
 
-class Ending(NamedTuple):
-    attempt: int
-    failure: Failure
-    decision: Decision
+def print_json(status: Status) -> None:
+    """Print every ending, as `why --json` does."""
+    output.print_json([_fields(status, *ending) for ending in endings(status)])
 
 
-def endings(status: Status) -> list[Ending]:
-    """Every attempt that did not complete."""
-    attempts = status.run.attempts()
-    found = [Ending(a.number, a.failure, a.decision) for a in attempts if a.failure and a.decision]
-    if status.vanished:
-        is_open = bool(attempts) and not attempts[-1].decision
-        decision = Decision("fail", "nothing of the job was left to restart it")
-        if status.state == "cancelled":
-            decision = policy.cancelling()
-        found.append(Ending(len(attempts) + (not is_open), status.vanished, decision))
-    return found
+def _fields(status: Status, attempt: int, failure: Failure, decision: Decision) -> object:
+    return {
+        "attempt": attempt,
+        "cause": failure.cause,
+        "rank": failure.rank,
+        "host": failure.host,
+        "signal": failure.signal,
+        "message": _full_message(status, failure),
+        "stack": failure.stack,
+        "decision": decision.action,
+        "reason": decision.reason,
+        "step": failure.step,
+        "victims": failure.victims,
+    }
 
 
 def explanation(status: Status, with_advice: bool = True) -> str:
@@ -62,7 +63,7 @@ def headline(attempt: int, failure: Failure, decision: Decision) -> str:
 
 def _in_full(status: Status, attempt: int, failure: Failure, decision: Decision) -> Iterator[str]:
     yield _field("attempt", str(attempt))
-    yield _field("cause", f"{failure.cause}: {_first_lines(full_message(status, failure), 8)}")
+    yield _field("cause", f"{failure.cause}: {_first_lines(_full_message(status, failure), 8)}")
     if where := _where(failure):
         yield _field("where", where)
     if failure.note:
@@ -90,7 +91,7 @@ def _field(name: str, text: str) -> str:
     return f"{name:<10}{indent(text, ' ' * 10).lstrip(' ')}"
 
 
-def full_message(status: Status, failure: Failure) -> str:
+def _full_message(status: Status, failure: Failure) -> str:
     may_be_memory = failure.cause == "out_of_memory" or failure.signal == "SIGKILL"
     if not may_be_memory or failure.code == "gpu_memory":
         return failure.message

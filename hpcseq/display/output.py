@@ -21,7 +21,7 @@ def print_json(value: object) -> None:
     print(re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text))
 
 
-def handle(run: RunFolder) -> str:
+def run_argument(run: RunFolder) -> str:
     """How to name the run in a command typed here."""
     return run.id if run.dir.parent == Root.default().dir else shlex.quote(str(run.dir))
 
@@ -57,6 +57,12 @@ def duration(seconds: float) -> str:
     if hours < 48:
         return f"{minutes}m" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
     return f"{hours // 24}d{hours % 24:02}h"
+
+
+def size(size_bytes: int) -> str:
+    """Return a size such as `1.5 GB`, in powers of 1024 from KB to TB."""
+    power = min(4, max(1, (size_bytes.bit_length() - 1) // 10))
+    return f"{size_bytes / 1024**power:.1f} {'KMGT'[power - 1]}B"
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -1,8 +1,9 @@
-"""What a waiting command shows: bars on a terminal, plain lines elsewhere."""
+"""What a waiting command shows: bars on a terminal, and plain lines elsewhere."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TextIO
 
+from hpcseq.api.waiting import Watch
 from hpcseq.display import output
 from hpcseq.display.events import EventFeed
 from hpcseq.monitor.status import Status
@@ -14,35 +15,46 @@ if TYPE_CHECKING:
 
 
 class Progress:
-    """Tells of attempts as they start and end, and of rank 0's output or else its steps."""
+    """Shows attempts as they start and end, and rank 0's output or else the run's steps.
 
-    def __init__(self, runs: Sequence[RunFolder], stream: TextIO, with_output: bool) -> None:
-        self._stream = stream
-        self._stories = {run: EventFeed(run, with_output) for run in runs}
+    Use it in a `with` block, at whose end the bars are erased.
+    """
+
+    def __init__(self, stream: TextIO, with_output: bool) -> None:
+        self._stream, self._with_output = stream, with_output
+        self._feeds: dict[RunFolder, EventFeed] = {}
         self._bars: rich.progress.Progress | None = None
         self._tasks: dict[RunFolder, rich.progress.TaskID] = {}
 
-    def __enter__(self) -> None:
-        if self._stream.isatty():
-            self._bars, self._tasks = _bars(self._stream), {}
-            self._bars.start()
+    def __enter__(self) -> "Progress":
+        return self
 
     def __exit__(self, *_: object) -> None:
         if self._bars:
             self._bars.stop()
 
-    def show(self, statuses: Sequence[Status]) -> None:
+    def watching(self, runs: Sequence[RunFolder]) -> Watch:
+        """Return the function that shows what happens to these runs from now on."""
+        self._feeds |= {run: EventFeed(run, self._with_output) for run in runs}
+        return self._show
+
+    def _show(self, statuses: Sequence[Status]) -> None:
+        # Not before the first look: while the bars are up, Rich takes over standard error.
+        if self._bars is None and self._stream.isatty():
+            self._bars = _new_bars(self._stream)
+            self._bars.start()
         for status in statuses:
-            story = self._stories[status.run]
-            text = "".join(story.news(status, with_steps=self._bars is None))
+            feed = self._feeds[status.run]
+            text = "".join(feed.new_lines(status, with_steps=self._bars is None))
             if self._bars is None:
                 print(text, end="", file=self._stream, flush=True)
             else:
-                self._draw(self._bars, status, story.metrics, text)
+                self._draw(self._bars, status, feed.metrics, text)
 
     def _draw(
         self, bars: "rich.progress.Progress", status: Status, metrics: MetricsReader, text: str
     ) -> None:
+        """Print the text above the bars, and keep a bar for the run while it is running."""
         from rich.text import Text
 
         run = status.run
@@ -52,17 +64,15 @@ class Progress:
             if run not in self._tasks:
                 total = None if run.identity.command else run.config().train.steps
                 self._tasks[run] = bars.add_task(run.id, total=total, metrics="")
-            headline = {key: value for key, value in metrics.latest.values.items() if key == "loss"}
+            loss = {key: value for key, value in metrics.latest.values.items() if key == "loss"}
             bars.update(
-                self._tasks[run],
-                completed=metrics.latest.step,
-                metrics=output.metrics_text(headline),
+                self._tasks[run], completed=metrics.latest.step, metrics=output.metrics_text(loss)
             )
         elif run in self._tasks:
             bars.remove_task(self._tasks.pop(run))
 
 
-def _bars(stream: TextIO) -> "rich.progress.Progress":
+def _new_bars(stream: TextIO) -> "rich.progress.Progress":
     from rich import progress
     from rich.console import Console
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import msgspec
 
-from hpcseq.console import escaped
+from hpcseq.console import escaped, notice
 from hpcseq.display import output
 from hpcseq.monitor import overview
 from hpcseq.monitor.overview import FailureGroup, Overview
 from hpcseq.monitor.status import Status
+from hpcseq.runs.root import Root
 
 HEADINGS = ("RUN", "KEYS", "STATE", "JOB", "STEP", "LEFT", "RESTARTS", "METRICS")
 _MAX_BRIEF_ROWS, _MAX_FAILURE_GROUPS = 40, 10
@@ -28,6 +29,10 @@ def show_briefly(statuses: Sequence[Status], as_json: bool) -> None:
         print_table(overviews)
     else:
         print(*summary(overviews), "`hpcseq status` has a line for each", sep="\n")
+
+
+def print_no_runs(root: Root) -> None:
+    notice(f"no runs in {root.dir}; start one with `hpcseq run`, or set HPCSEQ_ROOT")
 
 
 def print_table(overviews: Sequence[Overview]) -> None:
@@ -145,4 +150,4 @@ def _group_text(group: FailureGroup) -> str:
     text = f"  {len(group.runs):,} {output.printable(group.cause)}"
     if group.common:
         text += f", {'all ' * (len(group.runs) > 1)}with {_keys_text(group.common)}"
-    return f"{text} (hpcseq why {output.handle(group.runs[0])})"
+    return f"{text} (hpcseq why {output.run_argument(group.runs[0])})"

@@ -1,4 +1,4 @@
-"""Faults dealt to a live run, with real signals."""
+"""Faults injected to a live run, with real signals."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ STOP = Fault("stop", signal.SIGSTOP)
 PREEMPTION = Fault("preemption", signal.SIGTERM, hits_keeper=True)
 
 
-def deal(fault: Fault, status: Status, rank: int) -> bool:
+def inject(fault: Fault, status: Status, rank: int) -> bool:
     """Signal a rank of the open attempt, or its keeper. False if that is not there to hit."""
     attempt = status.attempt
     if status.state != "running" or not attempt or not attempt.ranks or attempt.decision:

@@ -19,7 +19,7 @@ _CHECKPOINTS_TO_COMPARE = 20
 _LAST_MOMENT = 0.8  # of the run: a later fault might find it finished
 
 
-def twins(asked: Request, scratch: Root, fault_count: int) -> list[Request]:
+def requests_for(asked: Request, scratch: Root, fault_count: int) -> list[Request]:
     """The undisturbed request and the disturbed one. Both keep the user's own policy."""
     config = asked.config
     patience = max(config.restart.max_without_progress, fault_count + 1)
@@ -64,21 +64,21 @@ class Baseline:
 
 
 @dataclass
-class Dealt:
+class Injection:
     fault: faults.Fault
     rank: int
     attempt: int
 
 
 @dataclass
-class Saboteur:
+class FaultInjector:
     """Deals each fault to an attempt of its own, once the run has got far enough."""
 
     run: RunFolder
     baseline: Baseline
     count: int
     seed: int
-    dealt: list[Dealt] = field(default_factory=list)
+    injected: list[Injection] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         draw = random.Random(self.seed)
@@ -93,12 +93,12 @@ class Saboteur:
         self._metrics, self._logged_at = MetricsReader(self.run.metrics_file), 0.0
 
     def watch(self, statuses: Sequence[Status]) -> None:
-        attempt, index = statuses[0].attempt, len(self.dealt)
-        is_fresh = attempt and (not self.dealt or self.dealt[-1].attempt < attempt.number)
+        attempt, index = statuses[0].attempt, len(self.injected)
+        is_fresh = attempt and (not self.injected or self.injected[-1].attempt < attempt.number)
         if attempt and is_fresh and index < self.count and self._is_due(index, attempt.started):
             rank = int(self._ranks[index] * len(attempt.ranks))
-            if faults.deal(self._faults[index], statuses[0], rank):
-                self.dealt.append(Dealt(self._faults[index], rank, attempt.number))
+            if faults.inject(self._faults[index], statuses[0], rank):
+                self.injected.append(Injection(self._faults[index], rank, attempt.number))
 
     def _is_due(self, index: int, started: float) -> bool:
         """By the logged steps, where there are enough of them; otherwise by the clock."""

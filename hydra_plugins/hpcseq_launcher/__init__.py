@@ -1,1 +1,4 @@
-"""`hydra/launcher=hpcseq`. Hydra imports this into every app, except modules named `_*`."""
+"""The Hydra plugin behind `hydra/launcher=hpcseq`.
+
+Hydra imports every module of this package into every app, except those whose names begin with `_`.
+"""

@@ -1,6 +1,6 @@
 """`python -m hydra_plugins.hpcseq_launcher._job FILE`: one rank of one Hydra job.
 
-Runs store this command, so the module keeps its name.
+Stored runs hold this command, so the module must keep its name.
 """
 
 import os
@@ -24,18 +24,22 @@ _FORMAT = 1
 
 
 def freeze(path: Path, context: HydraContext, task: TaskFunction, config: DictConfig) -> None:
-    """Write a job down as it is now. The paths come first, since the rest is loaded from them."""
+    """Pickle a job as it is now, for `main` to run later.
+
+    The job is a pickle inside a pickle, since loading it needs `sys.path` to be restored first.
+    """
     job = cloudpickle.dumps((context, task, config, Singleton.get_state()))
     files.write(path, pickle.dumps((_FORMAT, sys.path, sys.argv, job)))
 
 
 def result_file(run_dir: Path, attempt: int, rank: int) -> Path:
+    """Return where a rank leaves its `JobReturn`: rank 0 always, and any rank that failed."""
     return run_dir / f"hydra-result-{attempt}-{rank}.pkl"
 
 
 def main(path: Path) -> None:
-    found, *parts = pickle.loads(files.read_bytes(path))
-    refuse_newer(path, found, _FORMAT)
+    stored_format, *parts = pickle.loads(files.read_bytes(path))
+    refuse_newer(path, stored_format, _FORMAT)
     sys.path[:], sys.argv[:], job = parts
     context, task, config, singletons = pickle.loads(job)
     Singleton.set_state(singletons)
@@ -45,7 +49,7 @@ def main(path: Path) -> None:
     rank, attempt = int(os.environ["RANK"]), int(os.environ[variables.ATTEMPT])
     file = result_file(Path(os.environ[variables.RUN_DIR]), attempt, rank)
     if result.status == JobStatus.FAILED:
-        with suppress(Exception):  # whatever is wrong with pickling it, the keeper must hear of it
+        with suppress(Exception):  # the task's exception must be raised even if it has no pickle
             files.write(file, cloudpickle.dumps(result))
         _ = result.return_value  # raises the task's exception
     elif rank == 0:

@@ -1,77 +1,46 @@
-"""The launcher's keys as an hpcseq config."""
+"""The keys under `hydra.launcher`. Every Hydra app imports this, so it must stay light."""
 
-import math
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
-from hpcseq.backends.slurm import commands
-from hpcseq.config.schema import Cluster, Config, Resources
-from hpcseq.console import notice
-from hpcseq.runs.root import Root
-from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
+from omegaconf import MISSING
 
-_SBATCH_KEYS = ("gres", "mem_per_gpu", "mem_per_cpu", "exclude", "comment")
+from hpcseq.config.schema import Checkpoint, Restart
 
 
-def as_config(keys: LauncherConfig) -> Config:
-    gpus = _gpus_per_node(keys)
-    cpus = keys.cpus_per_task or math.ceil(
-        (keys.cpus_per_gpu or 0) * gpus / (keys.tasks_per_node or 1)
-    )
-    if keys.signal_delay_s is not None:
-        keys.restart.warn_before = keys.restart.warn_before or f"{keys.signal_delay_s}s"
-    config = Config(
-        root=str(Path(keys.root).expanduser().resolve() if keys.root else Root.default().dir),
-        name=keys.name,
-        snapshot=keys.snapshot,
-        cluster=Cluster(
-            kind=_cluster_here() if keys.cluster == "auto" else keys.cluster,
-            partition=keys.partition,
-            account=keys.account,
-            qos=keys.qos,
-            constraint=keys.constraint,
-            setup=keys.setup or [],
-            max_parallel=keys.array_parallelism,
-            sbatch={key: getattr(keys, key) for key in _SBATCH_KEYS} | keys.additional_parameters,
-        ),
-        resources=Resources(
-            nodes=keys.nodes,
-            gpus_per_node=gpus,
-            procs_per_node=keys.tasks_per_node,
-            cpus_per_proc=cpus or None,
-            mem=None if keys.mem_gb is None else f"{keys.mem_gb}G",
-            time=f"{keys.timeout_min}m",
-        ),
-        restart=keys.restart,
-        checkpoint=keys.checkpoint,
-    )
-    config.check()
-    return config
+@dataclass
+class LauncherKeys:
+    _target_: str = MISSING
+    cluster: str = "auto"  # `slurm`, `local`, or `auto` for Slurm wherever there is one
+    root: str | None = None
+    snapshot: bool = True
+    restart: Restart = field(default_factory=Restart)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
 
-
-def _gpus_per_node(keys: LauncherConfig) -> int:
-    """However they are asked for: ranks that were not told of their GPUs would take the CPU."""
-    further = Cluster(sbatch={"gres": keys.gres} | keys.additional_parameters).options
-    gres = next(
-        (part for part in str(further.get("gres")).split(",") if part.startswith("gpu")), ""
-    )
-    return (
-        keys.gpus_per_node
-        or (keys.gpus_per_task or 0) * keys.tasks_per_node
-        or _count(further.get("gpus-per-node") or gres)
-        or _count(further.get("gpus")) // (keys.nodes or 1)
-    )
-
-
-def _count(request: object) -> int:
-    """Of `4`, `a100:4`, `gpu:2080ti:4` or `gpu`."""
-    last = str(request).rpartition(":")[2]
-    return int(last) if last.isdecimal() else int(bool(request))
-
-
-@cache
-def _cluster_here() -> str:
-    if commands.is_here():
-        return "slurm"
-    notice("there is no Slurm here, so the jobs run on this machine")
-    return "local"
+    # The keys of hydra-submitit-launcher, with its defaults.
+    name: str = "${hydra.job.name}"
+    timeout_min: int = 60
+    nodes: int = 1
+    tasks_per_node: int = 1
+    cpus_per_task: int | None = None
+    cpus_per_gpu: int | None = None
+    gpus_per_node: int | None = None
+    gpus_per_task: int | None = None
+    gres: str | None = None
+    mem_gb: float | None = None
+    mem_per_gpu: str | None = None
+    mem_per_cpu: str | None = None
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    constraint: str | None = None
+    exclude: str | None = None
+    comment: str | None = None
+    setup: list[str] | None = None
+    additional_parameters: dict[str, Any] = field(default_factory=dict)
+    array_parallelism: int = 256
+    signal_delay_s: int | None = None  # restart.warn_before
+    # These have no effect: logs are in the run's folder, and a run that advances is requeued.
+    submitit_folder: str | None = None
+    stderr_to_stdout: bool = False
+    max_num_timeout: int = 0

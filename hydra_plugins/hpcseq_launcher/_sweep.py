@@ -1,4 +1,4 @@
-"""One batch of a Hydra sweep as hpcseq runs."""
+"""Submitting a Hydra sweep's jobs as runs, and handing their results back to the sweeper."""
 
 import logging
 import pickle
@@ -13,68 +13,66 @@ from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from hpcseq import api
-from hpcseq.cli.following import cancelling_on_interrupt
+from hpcseq.api import launching
+from hpcseq.api.errors import Interrupted
 from hpcseq.config.request import Request
 from hpcseq.display import explain
 from hpcseq.display.progress import Progress
 from hpcseq.errors import UsageError
-from hpcseq.launch import control, submit
-from hpcseq.launch.snapshot import Snapshots
 from hpcseq.monitor.status import Status
 from hpcseq.runs import files
-from hpcseq.runs.folder import RunFolder
-from hydra_plugins.hpcseq_launcher import _job, _keys
-from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
+from hydra_plugins.hpcseq_launcher import _job
+from hydra_plugins.hpcseq_launcher._config import as_config
+from hydra_plugins.hpcseq_launcher._keys import LauncherKeys
 
 log = logging.getLogger(__package__)
 
 
-def launch(
-    context: HydraContext,
-    task: TaskFunction,
-    config: DictConfig,
-    job_overrides: Sequence[Sequence[str]],
-    first_index: int,
-    snapshots: Snapshots,
-) -> list[JobReturn]:
-    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
-    # New for each launch: to run a Hydra app again is to ask for new jobs.
-    folder = Path(config.hydra.sweep.dir, ".hpcseq", secrets.token_hex(4)).absolute()
-    folder.mkdir(parents=True)
-    requests = []
-    try:
-        for index, overrides in enumerate(job_overrides, first_index):
-            job_config = context.config_loader.load_sweep_config(config, list(overrides))
-            with open_dict(job_config):
-                job_config.hydra.job.id = job_config.hydra.job.num = index
-            _job.freeze(folder / f"{index}.pkl", context, task, job_config)
-            keys = cast(LauncherConfig, OmegaConf.to_object(job_config.hydra.launcher))
-            command = [sys.executable, "-m", _job.__name__, str(folder / f"{index}.pkl")]
-            requests.append(Request.of(_keys.as_config(keys), command))
-            log.info(f"#{index} is {requests[-1].id}: {' '.join(filter_overrides(overrides))}")
-        api.prepare(requests)
-        return [
-            _result(*pair) for pair in zip(_run(requests, snapshots), job_overrides, strict=True)
-        ]
-    except UsageError as error:
-        raise CompactHydraException(f"hpcseq: {error}") from None
+class Sweep:
+    """One app's sweep. A sweeper such as Optuna's launches its jobs in several rounds."""
 
+    def __init__(self, context: HydraContext, task: TaskFunction, config: DictConfig) -> None:
+        self._context, self._task, self._config = context, task, config
+        self._snapshots = launching.Snapshots()  # every round runs the code that the first did
 
-def _run(requests: Sequence[Request], snapshots: Snapshots) -> list[Status]:
-    runs = [RunFolder.of(request) for request in requests]
-    progress = Progress(runs, sys.stderr, with_output=False)
-    with cancelling_on_interrupt(runs), progress:
-        submit.submit(requests, snapshots=snapshots)
-        return control.wait(runs, progress.show)
-    control.wait([run for run in runs if run.exists])
-    raise KeyboardInterrupt
+    def launch(self, job_overrides: Sequence[Sequence[str]], first_index: int) -> list[JobReturn]:
+        """Submit a run for each job, wait for all of them, and return their results in order."""
+        hydra = self._config.hydra
+        configure_log(hydra.hydra_logging, hydra.verbose)
+        # A new folder gives new ids: whoever runs a Hydra app again expects new jobs.
+        folder = Path(hydra.sweep.dir, ".hpcseq", secrets.token_hex(4)).absolute()
+        folder.mkdir(parents=True)
+        try:
+            requests = [
+                self._freeze(index, overrides, folder / f"{index}.pkl")
+                for index, overrides in enumerate(job_overrides, first_index)
+            ]
+            launch = launching.prepare(requests, snapshots=self._snapshots)
+            with Progress(sys.stderr, with_output=False) as progress:
+                statuses = launch.submit_and_wait(progress.watching(launch.runs))
+            return [_result(*pair) for pair in zip(statuses, job_overrides, strict=True)]
+        except UsageError as error:
+            raise CompactHydraException(f"hpcseq: {error}") from None
+        except Interrupted:
+            raise KeyboardInterrupt from None  # Python exits by SIGINT only for this very class
+
+    def _freeze(self, index: int, overrides: Sequence[str], file: Path) -> Request:
+        """Pickle one job to the file, and return the request that runs it."""
+        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = index
+        _job.freeze(file, self._context, self._task, config)
+        keys = cast(LauncherKeys, OmegaConf.to_object(config.hydra.launcher))
+        request = Request.of(as_config(keys), [sys.executable, "-m", _job.__name__, str(file)])
+        log.info(f"#{index} is {request.id}: {' '.join(filter_overrides(overrides))}")
+        return request
 
 
 def _result(status: Status, overrides: Sequence[str]) -> JobReturn:
+    """Return the `JobReturn` that a rank left, or else one made from the run's state."""
     attempt, is_complete = status.attempt, status.state == "completed"
     problem = None if is_complete else f"{status.run.id} {status.state}"
-    if not is_complete and status.submission:  # which a deleted run lacks
+    if not is_complete and status.submission:  # a deleted run has no submission
         log.error(explain.explanation(status))
     if attempt and not status.vanished:
         rank = attempt.failure.rank if attempt.failure else 0

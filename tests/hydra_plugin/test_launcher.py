@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from hpcseq.backends.slurm import sbatch
-from hydra_plugins.hpcseq_launcher._keys import as_config
+from hydra_plugins.hpcseq_launcher._config import as_config
 from hydra_plugins.hpcseq_launcher.launcher import LauncherConfig
 from tests.harness import until
 

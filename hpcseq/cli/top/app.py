@@ -17,7 +17,7 @@ from textual.message import Message
 from textual.timer import Timer
 from textual.widgets import Footer, Input, Static
 
-from hpcseq.backends.slurm.commands import SlurmError
+from hpcseq.api.errors import BackendError
 from hpcseq.cli.top import actions
 from hpcseq.cli.top.board import Board, View, matching
 from hpcseq.cli.top.details import Details, Reader
@@ -89,6 +89,12 @@ class Top(App[None]):
         self._notices: deque[str] = deque(maxlen=_NOTICES_AT_ONCE)
         self._notice_timer: Timer | None = None
         self._zoom = _ZOOMS[0]
+        self._action_threads: list[Thread] = []
+
+    def finish_actions(self) -> None:
+        """Wait for a cancel or a resume that was under way when the user quit."""
+        for thread in self._action_threads:
+            thread.join()
 
     def compose(self) -> ComposeResult:
         yield from (self._summary, self.runs, self._selection)
@@ -114,17 +120,17 @@ class Top(App[None]):
         while not self._is_over.is_set():
             is_due.clear()
             began = time.thread_time()
-            self._placement(read)
+            self._post_result(read)
             is_due.wait(max(_EVERY_S, _REST_PER_WORK * (time.thread_time() - began)))
 
-    def _placement(self, work: Callable[[], View | Details | str | None]) -> None:
+    def _post_result(self, work: Callable[[], View | Details | str | None]) -> None:
         try:
             if found := work():
                 self.post_message(Arrived(found))
-        except (UsageError, SlurmError, OSError) as error:
-            self.post_message(
-                Arrived(f"Slurm failed ({error})" if isinstance(error, SlurmError) else str(error))
-            )
+        except BackendError as error:
+            self.post_message(Arrived(f"Slurm failed ({error})"))
+        except (UsageError, OSError) as error:
+            self.post_message(Arrived(str(error)))
         except Exception as bug:
             self.post_message(Arrived(bug))
 
@@ -289,12 +295,13 @@ class Top(App[None]):
 
     def _offer(self, verb: str, action: Callable[[RunFolder], str], run: RunFolder) -> None:
         def work() -> None:
-            self._placement(partial(action, run))
+            self._post_result(partial(action, run))
             self._board_is_due.set()
 
         def answered(is_agreed: bool | None) -> None:
             if is_agreed:
                 self._clear_notices()
-                Thread(target=work).start()  # no daemon, so that it is finished after a quit
+                self._action_threads.append(Thread(target=work))
+                self._action_threads[-1].start()
 
         self.push_screen(Question(f"{verb} {escaped(run.id)}?"), answered)

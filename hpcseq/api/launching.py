@@ -1,0 +1,244 @@
+"""From overrides to running runs: compose the requests, prepare them, submit them, and wait.
+
+`run`, `resume`, `doctor`, `drill`, `top`, the Hydra plugin and `hpcseq.submit` all start their
+runs through `Launch`.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from hpcseq.api import waiting
+from hpcseq.api.errors import Interrupted
+from hpcseq.api.run import Run
+from hpcseq.api.states import STATES
+from hpcseq.api.waiting import Watch
+from hpcseq.backends.local import machine, slots
+from hpcseq.backends.slurm import commands, jobs
+from hpcseq.config import sweep
+from hpcseq.config.compose import Composer
+from hpcseq.config.overrides import Amendment
+from hpcseq.config.request import Request
+from hpcseq.config.schema import Config, Resources
+from hpcseq.console import notice
+from hpcseq.errors import UsageError
+from hpcseq.launch import chains
+from hpcseq.launch import submit as submitter
+from hpcseq.launch.snapshot import Snapshots
+from hpcseq.monitor.status import Status
+from hpcseq.runs.folder import RunFolder
+from hpcseq.runs.root import Root
+
+__all__ = [
+    "Launch",
+    "Plan",
+    "Snapshots",
+    "cluster_here",
+    "dry_run",
+    "new_requests",
+    "prepare",
+    "resume_requests",
+    "single_request",
+    "submit",
+]
+
+
+def submit(
+    *overrides: str,
+    command: Sequence[str | os.PathLike[str]] = (),
+    config_dir: str | os.PathLike[str] | None = None,
+    fresh: bool = False,
+) -> list[Run]:
+    """Submit a run or a sweep, as `hpcseq run -m --detach OVERRIDE... -- COMMAND...` does.
+
+    This returns without waiting for the runs. It is idempotent: a run that is queued, running or
+    completed is left as it is, and one that failed or was cancelled is resumed. Several threads
+    may call it at once.
+
+    Args:
+        *overrides: One `KEY=VALUE` each, as on the command line. Values like `a,b,c` are swept.
+        command: The program that every rank runs, as a list of words. A word such as `${args.lr}`
+            gets the config's value. Without a command, the built-in trainer runs.
+        config_dir: A folder of config groups, which add to the packaged ones; `./conf` if None.
+        fresh: Whether to set aside ended runs that have the same ids, and start from nothing.
+
+    Returns:
+        A `Run` for each distinct point of the sweep, in the sweep's order.
+
+    Raises:
+        UsageError: An override, the command or the data is bad, the root cannot be written, or
+            Slurm refuses the job or does not answer. The message is one line that ends with the
+            fix. If a part of the sweep was submitted, it says how many runs.
+    """
+    if isinstance(command, str) or not all(isinstance(line, str) for line in overrides):
+        raise UsageError('write it as submit("seed=1", "name=a", command=["python", "train.py"])')
+    words = [str(word) for word in command]
+    folder = Path(config_dir) if config_dir else None
+    launch = prepare(new_requests(overrides, words, folder, multirun=True), fresh=fresh)
+    launch.submit()
+    return [Run(run.dir) for run in launch.runs]
+
+
+# Composing requests
+
+
+def new_requests(
+    overrides: Sequence[str], command: Sequence[str], config_dir: Path | None, *, multirun: bool
+) -> list[Request]:
+    """Return a request for each point of the sweep, as `run` takes them."""
+    requests = sweep.requests(overrides, command, Composer(config_dir), multirun=multirun)
+    return chains.with_parent_ids(requests)
+
+
+def single_request(
+    overrides: Sequence[str], command: Sequence[str], config_dir: Path | None
+) -> Request:
+    """Return the request that `doctor` or `drill` is to try out. A sweep is refused."""
+    return sweep.one_request(overrides, command, Composer(config_dir))
+
+
+def resume_requests(
+    runs: Sequence[RunFolder], overrides: Sequence[str] = (), config_dir: Path | None = None
+) -> list[Request]:
+    """Return the requests that resume the runs. Overrides may change only keys outside the id."""
+    amendment = Amendment(overrides, Composer(config_dir))
+    requests = []
+    # The oldest first, which puts a run before those that come after it.
+    for run in sorted(runs, key=lambda run: run.identity.created):
+        config = amendment.applied_to(run.config())
+        config.root = str(run.dir.parent)  # the root may have been moved
+        requests.append(Request(config, run.identity.command, run.identity.cwd, known_id=run.id))
+    return requests
+
+
+def cluster_here() -> str:
+    """Return the `cluster.kind` that suits this machine: `slurm` wherever there is a Slurm."""
+    return "slurm" if commands.is_here() else "local"
+
+
+# Submitting them
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Requests that have been checked, and how to submit them. `prepare` returns one."""
+
+    requests: Sequence[Request]
+    keep_code: bool = False  # a resumed run keeps its old code snapshot
+    fresh: bool = False  # ended runs are set aside first
+    snapshots: Snapshots | None = None  # launches that share this run the code of the first
+
+    @property
+    def runs(self) -> list[RunFolder]:
+        return [RunFolder.of(request) for request in self.requests]
+
+    @property
+    def starts_here(self) -> bool:
+        """Whether all the runs start on this machine, with no scheduler's queue to wait in."""
+        return all(request.config.cluster.is_local for request in self.requests)
+
+    def submit(self) -> None:
+        """Start the runs that are new or have stopped, and return without waiting."""
+        try:
+            submitter.submit(
+                self.requests, keep_code=self.keep_code, fresh=self.fresh, snapshots=self.snapshots
+            )
+        finally:
+            STATES.invalidate(self.runs)
+
+    def submit_and_wait(
+        self,
+        show: Watch | None = None,
+        act: Watch | None = None,
+        longest_pause_s: float = waiting.WATCHED_PAUSE_S,
+    ) -> list[Status]:
+        """Submit the runs, wait until they have ended, and return their statuses.
+
+        Ctrl-C cancels the runs, and this raises Interrupted once they have ended. A second Ctrl-C
+        leaves at once. At each look, `act` and then `show` are called; after Ctrl-C, only `show`.
+        """
+
+        def watch(statuses: Sequence[Status]) -> None:
+            for callback in filter(None, (act, show)):
+                callback(statuses)
+
+        try:
+            self.submit()
+            return waiting.wait(self.runs, watch, longest_pause_s=longest_pause_s)
+        except KeyboardInterrupt:
+            submitted = [run for run in self.runs if run.exists]
+            # Before printing, which fails if Ctrl-C has also ended the reader of a pipe.
+            waiting.cancel(submitted)
+            notice("cancelling; press Ctrl-C again to leave without waiting")
+        raise Interrupted(waiting.wait(submitted, show))
+
+
+def prepare(
+    requests: Sequence[Request],
+    *,
+    keep_code: bool = False,
+    fresh: bool = False,
+    snapshots: Snapshots | None = None,
+) -> Launch:
+    """Check all that can be checked before submitting, and prepare the built-in trainer's data."""
+    submitter.check(requests)
+    if any(request.config.cluster.is_local for request in requests):
+        slots.lock_folder()  # the queue could only complain to its log
+    for config in _corpus_configs(requests):
+        # Not at the top: a sweep of the user's own program should not wait for NumPy.
+        from hpcseq.seq import corpus
+        from hpcseq.seq.cache import Cache
+
+        corpus.prepare(config.data, Cache.under(config.root))
+    _report_reduced_resources(requests)
+    return Launch(requests, keep_code, fresh, snapshots)
+
+
+class Plan(NamedTuple):
+    """Requests that would be submitted together."""
+
+    requests: list[Request]
+    script: str | None  # for sbatch; None on this machine
+
+
+def dry_run(requests: Sequence[Request]) -> list[Plan]:
+    """Return what would be submitted. This writes nothing, and needs no scheduler."""
+    from hpcseq.seq import corpus
+
+    for config in _corpus_configs(requests):
+        corpus.check(config.data)
+    _report_reduced_resources(requests)
+    plans = []
+    for group in submitter.groups(requests):
+        config, script = group[0].config, None
+        if not config.cluster.is_local:
+            script = jobs.script(config, Root.of(config).new_batch(), len(group))
+        plans.append(Plan(group, script))
+    return plans
+
+
+def _corpus_configs(requests: Sequence[Request]) -> list[Config]:
+    """Return one config for each corpus that the built-in trainer is to read."""
+    configs = (request.config for request in requests if not request.command)
+    return list({(config.root, repr(config.data)): config for config in configs}.values())
+
+
+def _report_reduced_resources(requests: Sequence[Request]) -> None:
+    """Tell the user of runs that will get less than they ask for, each distinct case once."""
+    notices = set()
+    for request in requests:
+        if request.config.cluster.is_local:
+            asked = request.config.resources
+            granted = machine.fit(asked)
+            before, after = _size_text(asked, granted), _size_text(granted, granted)
+            if before != after:
+                notices.add(f"cut to fit this machine: from {before} to {after}")
+    for text in sorted(notices):
+        notice(text)
+
+
+def _size_text(size: Resources, granted: Resources) -> str:
+    ranks, gpus = size.nodes * size.node_ranks, size.nodes * size.gpus_per_node
+    return f"ranks={ranks}, GPUs={gpus}, cores a rank={size.cpus_per_proc or granted.cpus_per_proc}"

@@ -1,0 +1,92 @@
+"""`hpcseq.Run`: a handle on one run, for scripts and notebooks."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from hpcseq.api import waiting
+from hpcseq.api.states import STATES
+from hpcseq.runs import metrics
+from hpcseq.runs.folder import RunFolder
+from hpcseq.runs.records import State
+
+
+class Run:
+    """A handle on a submitted run. The run continues when this object or this process is gone.
+
+    `hpcseq.submit` returns these, and `Run(dir)` opens a run that exists. It is safe to use them
+    from several threads.
+
+    Args:
+        dir: The run's folder, which `hpcseq status --json` shows as `dir`.
+
+    Attributes:
+        id: The run's id, as in `lr-3f9a07c2e1`. Any command takes it.
+        name: The value of the key `name`, which the runs of a sweep share.
+        dir: The run's folder, as an absolute `Path`.
+
+    Raises:
+        UsageError: The folder holds no run, or one that a newer release of hpcseq stored.
+    """
+
+    def __init__(self, dir: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder(Path(dir).resolve())
+        self.id = self._folder.id
+        self.name = self._folder.identity.name
+        self.dir = self._folder.dir
+        STATES.add(self._folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.dir)!r})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        STATES.add(self._folder)
+
+    @property
+    def state(self) -> State:
+        """One of `queued`, `running`, `completed`, `failed` and `cancelled`.
+
+        Slurm is asked about all `Run` objects at once, and its answer is kept for five seconds. So
+        a job that ends without recording it, as after `scancel` of a pending one, may show that
+        much later.
+
+        Raises:
+            UsageError: The run's records are damaged.
+        """
+        return STATES.state_of(self._folder)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The latest value of each metric that the run has logged, by its name."""
+        return metrics.latest(self._folder.metrics_file).values
+
+    def wait(self, timeout_s: float | None = None) -> State:
+        """Wait until the run has ended, through all its restarts and requeues.
+
+        Args:
+            timeout_s: How many seconds to wait at most, or None for no limit.
+
+        Returns:
+            `completed`, `failed` or `cancelled`. A run whose folder is deleted counts as failed.
+
+        Raises:
+            TimeoutError: The run has not ended in time. It continues, as it does after Ctrl-C.
+            UsageError: The run's records are damaged.
+        """
+        [status] = waiting.wait([self._folder], timeout_s=timeout_s)
+        return status.state
+
+    def cancel(self) -> None:
+        """Ask the run to save and stop, and return at once. `wait` tells when it has stopped.
+
+        This does nothing if the run has ended.
+
+        Raises:
+            UsageError: The run is on another machine or cluster, or its folder cannot be written.
+            Exception: `scancel` failed. The message is Slurm's, and the run continues.
+        """
+        waiting.cancel([self._folder])
+
+
+Run.__module__ = "hpcseq.api"  # the path that pickles store
