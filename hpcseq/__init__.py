@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 __all__ = ["Loop", "Run", "UsageError", "join", "submit"]
 
 # Imported on first use: a submitter should not pay for torch, nor a rank for Hydra.
-_HOMES = {
+_MODULES = {
     "Loop": "worker",
     "Run": "api",
     "UsageError": "errors",
@@ -21,6 +21,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Metrics as TensorBoard's event files, with every point."""
+"""Exporting runs' metrics as TensorBoard's event files, with every point."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -19,7 +19,7 @@ def check_installed() -> None:
 
 
 def export(runs: Sequence[RunFolder], folder: Path) -> int:
-    """Write a folder for each run that has metrics, and count those."""
+    """Write a folder for each run that has metrics, and return how many there are."""
     runs = [run for run in runs if files.exists(run.metrics_file)]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -32,11 +32,12 @@ def export(runs: Sequence[RunFolder], folder: Path) -> int:
 
 
 def _replace_events(run: RunFolder, folder: Path) -> None:
+    """Write the run's event file atomically, and remove those of earlier exports."""
     folder.mkdir(exist_ok=True)
     earlier = set(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
-    with TemporaryDirectory(prefix=".", dir=folder) as aside:
-        _write_events(run, Path(aside))
-        [draft] = Path(aside).iterdir()
+    with TemporaryDirectory(prefix=".", dir=folder) as drafts:
+        _write_events(run, Path(drafts))
+        [draft] = Path(drafts).iterdir()
         written = draft.replace(folder / draft.name)
     for path in earlier - {written}:
         path.unlink()

@@ -1,7 +1,6 @@
 """Every command's arguments and help."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 from textwrap import indent
 from typing import NoReturn
@@ -12,6 +11,7 @@ _RUN_NAMES = """
 RUN is an id, an unambiguous prefix of one, a sweep's name, a Slurm job id or a run's folder.
 Runs live under $HPCSEQ_ROOT, else ./runs."""
 _STATES = ("queued", "running", "completed", "failed", "cancelled")
+# Each command's summary, and then its examples.
 _COMMANDS = {
     "run": (
         "start a run or a sweep; after --, a program of yours",
@@ -45,12 +45,14 @@ _COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser that raises UsageError, where argparse would print the whole usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
 def parsers() -> tuple[Parser, dict[str, Parser]]:
-    """The program's, and each command's."""
+    """Return the parser of `hpcseq` itself, and each command's parser by its name."""
     first_examples = [_COMMANDS[name][1] for name in ("run", "status", "why", "resume", "report")]
     top = Parser(
         "hpcseq",
@@ -70,17 +72,13 @@ def parsers() -> tuple[Parser, dict[str, Parser]]:
             allow_abbrev=False,
         )
     _add_launching(commands.choices)
-    _add_looking(commands.choices)
+    _add_inspecting(commands.choices)
     _add_translating(commands.choices["translate"])
     return top, commands.choices
 
 
 def _examples(lines: list[str]) -> str:
     return "examples:\n" + indent("\n".join(lines), "  ")
-
-
-def _flags(parser: "argparse._ActionsContainer") -> Callable[..., object]:
-    return lambda *words: parser.add_argument(*words[:-1], action="store_true", help=words[-1])
 
 
 def _add_launching(commands: dict[str, Parser]) -> None:
@@ -92,21 +90,21 @@ def _add_launching(commands: dict[str, Parser]) -> None:
         meaning = "your config groups, which add to the packaged ones (default: ./conf)"
         parser.add_argument("--config-dir", type=Path, metavar="D", help=meaning)
     for parser in (run, resume, drill):
-        _flags(parser)("--json", "print only JSON")
+        parser.add_argument("--json", action="store_true", help="print only JSON")
     for parser in (run, resume):
-        mode = _flags(parser.add_mutually_exclusive_group())
-        mode("--wait", "follow to the end (default locally)")
-        mode("--detach", "return at once (default on Slurm)")
+        mode = parser.add_mutually_exclusive_group()
+        mode.add_argument("--wait", action="store_true", help="follow to the end (default locally)")
+        mode.add_argument("--detach", action="store_true", help="return at once (default on Slurm)")
 
-    _flags(run)("-m", "--multirun", "sweep over values like a,b,c")
-    _flags(run)("--fresh", "set an ended run aside, and start anew")
-    _flags(run)("--dry-run", "print the config and sbatch script")
-    _flags(resume)("--new-code", "take the code as it is now")
+    run.add_argument("-m", "--multirun", action="store_true", help="sweep over values like a,b,c")
+    run.add_argument("--fresh", action="store_true", help="set an ended run aside, and start anew")
+    run.add_argument("--dry-run", action="store_true", help="print the config and sbatch script")
+    resume.add_argument("--new-code", action="store_true", help="take the code as it is now")
     drill.add_argument("--faults", type=int, default=3, metavar="N", help="default: 3")
     drill.add_argument("--seed", type=int, default=0, metavar="N", help="of the faults' schedule")
 
 
-def _add_looking(commands: dict[str, Parser]) -> None:
+def _add_inspecting(commands: dict[str, Parser]) -> None:
     for name in ("status", "top", "report", "clean"):
         commands[name].add_argument("runs", nargs="*", metavar="RUN", help="default: all")
     for name in ("wait", "cancel"):
@@ -115,29 +113,31 @@ def _add_looking(commands: dict[str, Parser]) -> None:
         commands[name].add_argument("run", metavar="RUN")
 
     status = commands["status"]
-    form = _flags(status.add_mutually_exclusive_group())
-    form("--json", "print only JSON")
-    form("--csv", "print only CSV")
+    form = status.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print only JSON")
+    form.add_argument("--csv", action="store_true", help="print only CSV")
     meaning = "only runs in this state; may be repeated"
     status.add_argument("--state", action="append", choices=_STATES, metavar="STATE", help=meaning)
     meaning = "only runs with such a metric or key, as in seed=1 or 'loss<2'; may be repeated"
     status.add_argument("--where", action="append", default=[], metavar="TEST", help=meaning)
     status.add_argument("--sort", metavar="NAME", help="by a metric or key, the lowest first")
-    _flags(status)("--reverse", "the highest, or the newest, first")
+    status.add_argument("--reverse", action="store_true", help="the highest, or the newest, first")
 
     logs = commands["logs"]
     logs.add_argument("--rank", type=int, default=0, metavar="N", help="default: 0")
     logs.add_argument("--attempt", type=int, metavar="N", help="default: the latest")
-    _flags(logs)("-f", "--follow", "go on until the run ends")
-    _flags(commands["why"])("--json", "print only JSON")
+    logs.add_argument("-f", "--follow", action="store_true", help="continue until the run ends")
+    commands["why"].add_argument("--json", action="store_true", help="print only JSON")
 
     report = commands["report"]
     report.add_argument("-o", "--output", type=Path, metavar="FILE.html", help="the page")
     report.add_argument("--tensorboard", type=Path, metavar="DIR", help="write event files too")
 
-    clean = _flags(commands["clean"])
-    clean("--all", "also the last and the best checkpoint of completed runs")
-    clean("-y", "--yes", "do not ask")
+    clean = commands["clean"]
+    clean.add_argument(
+        "--all", action="store_true", help="also the last and the best checkpoint of completed runs"
+    )
+    clean.add_argument("-y", "--yes", action="store_true", help="do not ask")
     commands["completion"].add_argument("shell", choices=("bash", "zsh", "fish"))
 
 
@@ -151,4 +151,6 @@ def _add_translating(parser: Parser) -> None:
     add("--reference", type=Path, metavar="FILE", help="print BLEU and chrF on standard error")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--average", type=int, metavar="N", help="the mean of the last checkpoints")
-    _flags(which)("--best", "the checkpoint with the lowest validation loss")
+    which.add_argument(
+        "--best", action="store_true", help="the checkpoint with the lowest validation loss"
+    )

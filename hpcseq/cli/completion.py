@@ -20,7 +20,7 @@ def main(args: Namespace) -> int:
 
 
 def answer(parser: ArgumentParser) -> None:
-    """Print what may follow, and exit."""
+    """Print the completions of the line that the shell asks about, and exit."""
     completer: Any = _candidates
     argcomplete.autocomplete(parser, always_complete_options=False, default_completer=completer)
 
@@ -38,17 +38,18 @@ def _candidates(prefix: str, action: Action, parsed_args: Namespace, **more: Any
 
 
 def _run_names() -> Iterator[str]:
+    """Yield each run's id and name. Both come from its folder's name, so no file is read."""
     for run in Root.default().folders():
         yield from (run.id, run.id.rpartition("-")[0])
 
 
 def _overrides(prefix: str, args: Namespace) -> list[str]:
-    key, is_whole, _ = prefix.partition("=")
-    if key == "after" and is_whole:
+    key, has_value, _ = prefix.partition("=")
+    if key == "after" and has_value:
         return [f"after={name}" for name in _run_names()]
-    if not is_whole:
+    if not has_value:
         groups = ("cluster", "resources", "restart", "model", "data", "optim", "experiment")
         return [f"{name}=" for name in (*groups, *flat(as_values(Config())))]
-    from hpcseq.config.compose import Composer  # slow, for Hydra
+    from hpcseq.config.compose import Composer  # not at the top, since it imports Hydra
 
     return [f"{key}={option}" for option in Composer(args.config_dir).options(key)]

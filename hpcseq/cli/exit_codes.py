@@ -1,4 +1,4 @@
-"""From the ways in which a command can end to one line and an exit code."""
+"""Turning each way in which a command can end into an exit code, and at most one line."""
 
 import io
 import os
@@ -14,7 +14,7 @@ from hpcseq.errors import UsageError
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
-    """Run a command. Only a bug of hpcseq's gets a traceback."""
+    """Run a command, and return its exit code. Only a bug of hpcseq's gets a traceback."""
     try:
         _prepare_streams()
         try:
@@ -34,6 +34,7 @@ def exit_code_of(command: Callable[[], int]) -> int:
 
 
 def _prepare_streams() -> None:
+    """Make the standard streams safe to use, even if they are closed or take only ASCII."""
     is_output_closed = sys.stdout is None
     # Otherwise the next file that is opened would take a closed stream's descriptor.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
@@ -65,5 +66,6 @@ def _refuse(message: str) -> int:
 
 
 def _discard(stream: TextIO) -> None:
+    """Send whatever is still to be written to the stream to /dev/null."""
     with suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

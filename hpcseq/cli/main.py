@@ -1,4 +1,4 @@
-"""The command line. A command's module is imported only when it runs, so `--help` is quick."""
+"""The entry point. A command's module is imported only when it runs, so `--help` is quick."""
 
 import argparse
 import os
@@ -9,10 +9,11 @@ from typing import NoReturn
 from hpcseq.cli import arguments, exit_codes
 from hpcseq.errors import UsageError, suggest
 
-_TAKE_A_COMMAND = ("run", "drill")
+_TAKE_A_PROGRAM = ("run", "drill")  # after --
 
 
 def _dispatch(words: list[str]) -> int:
+    """Parse the command line, run the command that it names, and return its exit code."""
     top, parsers = arguments.parsers()
     if "_ARGCOMPLETE" in os.environ:
         import_module("hpcseq.cli.completion").answer(top)
@@ -20,13 +21,14 @@ def _dispatch(words: list[str]) -> int:
         print("hpcseq", import_module("importlib.metadata").version("hpcseq"))
         return 0
     if not words or words[0].startswith("-"):
-        top.parse_args(words[:1] or ["--help"])
+        top.parse_args(words[:1] or ["--help"])  # prints the help or refuses, and never returns
     name, *words = words
     if name not in parsers:
         raise UsageError(f"there is no command {name!r}; {suggest(name, parsers)}")
     program: list[str] = []
-    if name in _TAKE_A_COMMAND and "--" in words:
-        words, program = words[: words.index("--")], words[words.index("--") + 1 :]
+    if name in _TAKE_A_PROGRAM and "--" in words:
+        dashes = words.index("--")
+        words, program = words[:dashes], words[dashes + 1 :]
         if not program:
             raise UsageError("nothing follows --; put your command there, or leave it out")
     args = parsers[name].parse_intermixed_args(words, argparse.Namespace(command=program))

@@ -24,7 +24,7 @@ def start(launch: launching.Launch, args: Namespace) -> int:
     runs = launch.runs
     if args.detach or not (args.wait or launch.starts_here):
         launch.submit()
-        table.show_briefly(queries.statuses(runs), args.json)
+        table.print_briefly(queries.statuses(runs), args.json)
         return 0
     stream = sys.stderr if args.json else sys.stdout
     try:

@@ -7,7 +7,7 @@ from hpcseq.runs.records import Cause, Decision, Failure, FailureCode
 
 _BY_CAUSE: dict[Cause, str] = {
     "signal": "look in the innermost call for a native library that does not fit this node",
-    "exception": "mend the error; if it comes and goes, add restart.on=[exception]",
+    "exception": "fix the error; if it comes and goes, add restart.on=[exception]",
     "exit": "see why the program exits; to restart it regardless, add restart.on=[exit]",
     "out_of_memory": "use smaller batches (for the built-in trainer, raise train.accumulate); "
     "for the host's memory, raise resources.mem",
@@ -45,7 +45,7 @@ def for_failure(run: RunFolder, attempt: int, failure: Failure, decision: Decisi
         command += f" {failure.key}=VALUE"
     elif submission and submission.code and failure.rank is not None:
         command += " --new-code"
-    return "\n".join([*lines, f"to go on: {command}"])
+    return "\n".join([*lines, f"to continue: {command}"])
 
 
 def _storage_tip(run: RunFolder, failure: Failure) -> str | None:

@@ -1,4 +1,4 @@
-"""What ended a run's attempts, in words."""
+"""Explaining what ended a run's attempts, for `why` and for the commands that wait."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ from hpcseq.monitor import overview
 from hpcseq.monitor.status import Status
 from hpcseq.runs.records import Decision, Failure
 
-_MAX_EARLIER, _MAX_STACK_LINES, _MAX_OUTPUT_LINES, _MAX_RANKS = 5, 16, 6, 8
+_MAX_EARLIER = 5
+_MAX_RANKS = 8
+_MAX_STACK_LINES = 16
+_MAX_OUTPUT_LINES = 6
 _LIBRARY_FRAME = r'File "(<frozen |.*/lib/python\d|.*-packages/)'
 
 
@@ -36,7 +39,7 @@ def _fields(status: Status, attempt: int, failure: Failure, decision: Decision) 
 
 
 def explanation(status: Status, with_advice: bool = True) -> str:
-    """One screen: the last ending in full, and a line for each of those before it."""
+    """Return one screen of text: the last ending in full, and a line for each earlier one."""
     lines = [f"{status.run.id}: {status.state}"]
     warnings = [
         _field("warning", f"attempt {warning.attempt}, {warning.text}")
@@ -55,10 +58,11 @@ def explanation(status: Status, with_advice: bool = True) -> str:
 
 
 def headline(attempt: int, failure: Failure, decision: Decision) -> str:
-    message = failure.first_line
-    message = message if len(message) <= 100 else f"{message[:100]}..."
-    where = _where(failure)
-    return f"attempt {attempt}{f', {where}' if where else ''}: {message} -> {decision.action}"
+    """Return an ending as one line."""
+    subject = f"attempt {attempt}"
+    if where := _where(failure):
+        subject += f", {where}"
+    return f"{subject}: {_shortened(failure.first_line, 100)} -> {decision.action}"
 
 
 def _in_full(status: Status, attempt: int, failure: Failure, decision: Decision) -> Iterator[str]:
@@ -67,9 +71,7 @@ def _in_full(status: Status, attempt: int, failure: Failure, decision: Decision)
     if where := _where(failure):
         yield _field("where", where)
     if failure.note:
-        yield _field(
-            "doing", failure.note if len(failure.note) < 240 else f"{failure.note[:240]}..."
-        )
+        yield _field("doing", _shortened(failure.note, 240))
     if failure.stack:
         yield _field("stack", _stack(failure.stack, _MAX_STACK_LINES))
     for group in failure.groups:
@@ -92,6 +94,7 @@ def _field(name: str, text: str) -> str:
 
 
 def _full_message(status: Status, failure: Failure) -> str:
+    """Return the message, with the peak and the limit if the host's memory may have run out."""
     may_be_memory = failure.cause == "out_of_memory" or failure.signal == "SIGKILL"
     if not may_be_memory or failure.code == "gpu_memory":
         return failure.message
@@ -107,17 +110,23 @@ def _where(failure: Failure) -> str:
 
 
 def _ranks(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:_MAX_RANKS])) + ", ..." * (len(ranks) > _MAX_RANKS)
+    listed = ", ".join(map(str, ranks[:_MAX_RANKS]))
+    if len(ranks) > _MAX_RANKS:
+        listed += ", ..."
     return f"{output.counted(len(ranks), 'rank')} ({listed})"
 
 
 def _first_lines(text: str, count: int) -> str:
     lines = text.split("\n")
-    return "\n".join(lines[:count] + ["..."] * (len(lines) > count))
+    return text if len(lines) <= count else "\n".join([*lines[:count], "..."])
+
+
+def _shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}..."
 
 
 def _stack(stack: str, max_lines: int) -> str:
-    """The innermost calls, keeping the user's own last one in sight when libraries go deeper."""
+    """Return the innermost calls, and the user's own last call even if libraries go far deeper."""
     frames = re.findall(r"(?m)^  (File .*(?:\n    (?![ ~^]*$).*)?)", stack)
     frames = [frame.replace("\n    ", "\n  ") for frame in frames]
     own = [i for i, frame in enumerate(frames) if not re.match(_LIBRARY_FRAME, frame)]

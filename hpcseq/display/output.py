@@ -1,4 +1,4 @@
-"""The forms that several commands print."""
+"""Formatting that several commands share: JSON, tables, cells, sizes and durations."""
 
 import json
 import re
@@ -16,13 +16,13 @@ _MAX_CELL = 60
 
 
 def print_json(value: object) -> None:
-    """Print it in ASCII, which is valid JSON under any locale. NaN becomes null."""
+    """Print the value as JSON in ASCII, which is valid under any locale. NaN becomes null."""
     text = msgspec.json.format(msgspec.json.encode(value).decode())
     print(re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text))
 
 
 def run_argument(run: RunFolder) -> str:
-    """How to name the run in a command typed here."""
+    """Return what names the run in a command typed here: its id, or else its folder."""
     return run.id if run.dir.parent == Root.default().dir else shlex.quote(str(run.dir))
 
 
@@ -31,26 +31,27 @@ def metrics_text(metrics: Mapping[str, Any]) -> str:
 
 
 def cell(value: object, digits: int = 10) -> str:
-    """Any value as one short line that cannot steer the terminal."""
+    """Return any value as one short line, with control characters escaped."""
     if isinstance(value, float):
         return f"{value:.{digits}g}"
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    text = (
-        text if len(text) <= _MAX_CELL else f"{text[: _MAX_CELL // 2]}...{text[-_MAX_CELL // 2 :]}"
-    )
+    if len(text) > _MAX_CELL:
+        text = f"{text[: _MAX_CELL // 2]}...{text[-_MAX_CELL // 2 :]}"
     return escaped(text)
 
 
 def printable(text: str) -> str:
-    """Lines of text that cannot steer the terminal."""
+    """Return the text with its control characters escaped, except for newlines and tabs."""
     return escaped(text, but="\n\t")
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    """Return `1 run` or `2 runs`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def duration(seconds: float) -> str:
+    """Return a duration such as `45s`, `12m`, `3h05m` or `2d04h`."""
     minutes, hours = round(seconds / 60), round(seconds / 3600)
     if seconds < 90:
         return f"{seconds:.0f}s"
@@ -68,6 +69,5 @@ def size(size_bytes: int) -> str:
 def print_table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
-        print(
-            "  ".join(f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip()
-        )
+        padded = (f"{cell!s:{width}}" for cell, width in zip(row, widths, strict=True))
+        print("  ".join(padded).rstrip())

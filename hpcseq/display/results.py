@@ -18,12 +18,12 @@ def print_ends(statuses: Sequence[Status], as_json: bool) -> None:
         print(f"\n{explain.explanation(status)}\n", file=sys.stderr, flush=True)
     if len(failed) > _MAX_EXPLAINED:
         notice(f"{len(failed) - _MAX_EXPLAINED} more failed; see `hpcseq why RUN`")
-    table.show_briefly(statuses, as_json)
+    table.print_briefly(statuses, as_json)
 
 
 def print_cancelled(statuses: Sequence[Status]) -> None:
     """Print the table of the runs, and explain no failure."""
-    table.show_briefly(_without_deleted(statuses), as_json=False)
+    table.print_briefly(_without_deleted(statuses), as_json=False)
 
 
 def _without_deleted(statuses: Sequence[Status]) -> list[Status]:

@@ -1,9 +1,9 @@
-"""Runs as a table, JSON or CSV."""
+"""Printing runs as a table, as JSON or as CSV."""
 
 import csv
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -20,15 +20,15 @@ _MAX_BRIEF_ROWS, _MAX_FAILURE_GROUPS = 40, 10
 _CSV_FIELDS = ("id", "name", "state", "reason", "job_id", "step", "time_left_s", "restarts")
 
 
-def show_briefly(statuses: Sequence[Status], as_json: bool) -> None:
-    """After a command that did something else: a large sweep gets only its totals."""
+def print_briefly(statuses: Sequence[Status], as_json: bool) -> None:
+    """Print the runs that a command has acted on. A large sweep gets only its summary."""
     overviews = overview.of(statuses)
     if as_json:
         print_json(overviews)
     elif len(overviews) <= _MAX_BRIEF_ROWS:
         print_table(overviews)
     else:
-        print(*summary(overviews), "`hpcseq status` has a line for each", sep="\n")
+        print(*_summary(overviews), "`hpcseq status` has a line for each", sep="\n")
 
 
 def print_no_runs(root: Root) -> None:
@@ -36,17 +36,19 @@ def print_no_runs(root: Root) -> None:
 
 
 def print_table(overviews: Sequence[Overview]) -> None:
+    """Print a line for each run, leaving out empty columns, and then the summary."""
     columns = zip(HEADINGS, *map(cells, overviews), strict=True)
-    output.print_table(list(zip(*(c for c in columns if any(c[1:])), strict=True)))
+    filled = [column for column in columns if any(column[1:])]
+    output.print_table(list(zip(*filled, strict=True)))
     if len(overviews) > 1:
-        print("", *summary(overviews), sep="\n")
+        print("", *_summary(overviews), sep="\n")
     else:
-        for line in _warning_lines(overviews):
+        for line in warning_lines(overviews):
             print(line)
 
 
 def cells(each: Overview) -> tuple[str, ...]:
-    """One run's line, under `HEADINGS`."""
+    """Return one run's cells, in the order of `HEADINGS`."""
     status = each.status
     start = each.expected_start and f"starts {each.expected_start[5:16].replace('T', ' ')}"
     waits = ", ".join(filter(None, (output.cell(status.waiting_for), start)))
@@ -62,24 +64,37 @@ def cells(each: Overview) -> tuple[str, ...]:
     )
 
 
-def summary(overviews: Sequence[Overview]) -> Iterator[str]:
-    """How many runs are in each state, and then the failures by cause."""
+def _summary(overviews: Sequence[Overview]) -> list[str]:
+    return [totals_line(overviews), *failure_lines(overviews), *warning_lines(overviews)]
+
+
+def totals_line(overviews: Sequence[Overview]) -> str:
+    """Return how many runs are in each state."""
     states = Counter(each.status.state for each in overviews)
     counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
-    yield f"{len(overviews):,} run{'s' * (len(overviews) != 1)}: {counts}"
+    noun = "run" if len(overviews) == 1 else "runs"
+    return f"{len(overviews):,} {noun}: {counts}"
+
+
+def failure_lines(overviews: Sequence[Overview]) -> list[str]:
+    """Return a line for each cause of failure, the commonest first."""
     groups = overview.failure_groups(overviews)
-    yield from map(_group_text, groups[:_MAX_FAILURE_GROUPS])
+    lines = [_group_text(group) for group in groups[:_MAX_FAILURE_GROUPS]]
     if rest := groups[_MAX_FAILURE_GROUPS:]:
-        yield f"  {sum(len(group.runs) for group in rest):,} failed in other ways"
-    yield from _warning_lines(overviews)
+        lines.append(f"  {sum(len(group.runs) for group in rest):,} failed in other ways")
+    return lines
 
 
-def _warning_lines(overviews: Sequence[Overview]) -> Iterator[str]:
-    """A line for each kind of warning, in the words of the first run that has it."""
+def warning_lines(overviews: Sequence[Overview]) -> list[str]:
+    """Return a line for each kind of warning, in the words of the first run that has it."""
+    lines = []
     for group in overview.warning_groups(overviews):
         first, *others = group.runs
-        runs = escaped(first.id) + (f" and {len(others):,} more" if others else "")
-        yield f"warning: {runs}: {output.printable(group.first.text)}"
+        runs = escaped(first.id)
+        if others:
+            runs += f" and {len(others):,} more"
+        lines.append(f"warning: {runs}: {output.printable(group.first.text)}")
+    return lines
 
 
 def print_json(overviews: Sequence[Overview]) -> None:
@@ -87,9 +102,9 @@ def print_json(overviews: Sequence[Overview]) -> None:
 
 
 def fields(each: Overview) -> dict[str, Any]:
-    """A run as `--json` shows it."""
+    """Return a run as `--json` shows it."""
     run, status, attempt = each.run, each.status, each.status.attempt
-    # Between attempts the last pids name nothing.
+    # Between attempts, the last attempt's pids belong to no process.
     has_ranks = not status.is_live or (status.state == "running" and attempt and not attempt.ended)
     ranks = attempt.ranks if attempt and has_ranks else []
     failure = status.failure
@@ -149,5 +164,6 @@ def _left_text(each: Overview) -> str:
 def _group_text(group: FailureGroup) -> str:
     text = f"  {len(group.runs):,} {output.printable(group.cause)}"
     if group.common:
-        text += f", {'all ' * (len(group.runs) > 1)}with {_keys_text(group.common)}"
+        text += ", all with " if len(group.runs) > 1 else ", with "
+        text += _keys_text(group.common)
     return f"{text} (hpcseq why {output.run_argument(group.runs[0])})"

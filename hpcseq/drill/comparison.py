@@ -1,4 +1,4 @@
-"""Where two runs that should be alike first differ."""
+"""Finding where two runs that should be identical first differ, in metrics and in weights."""
 
 import os
 from collections.abc import Container, Iterator
@@ -57,7 +57,10 @@ def _differing(first: metrics.Row, second: metrics.Row) -> list[str]:
 
 
 def _drop_averages_over_restarts(run: RunFolder, curves: list[dict[int, metrics.Row]]) -> None:
-    """Hugging Face logs mean losses, and starts their sums anew at a resume."""
+    """Drop the losses that a restart changes without harm.
+
+    Hugging Face logs means over several steps, and starts their sums anew at a resume.
+    """
     if not files.exists(run.checkpoints.path(run.checkpoints.last_step()) / "trainer_state.json"):
         return
     logged = sorted(step for step, row in curves[0].items() if "loss" in row)
@@ -71,19 +74,23 @@ def _drop_averages_over_restarts(run: RunFolder, curves: list[dict[int, metrics.
 
 
 def _compare_checkpoints(first: RunFolder, second: RunFolder) -> dict[int, bool]:
-    """For each step at which both saved weights, whether those are the same."""
+    """Return, for each step at which both runs saved weights, whether those are the same."""
     found = {}
     for step in sorted(set(first.checkpoints.steps()) & set(second.checkpoints.steps())):
         one, other = first.checkpoints.path(step), second.checkpoints.path(step)
-        if _place(one) == _place(other):
+        if _data_position(one) == _data_position(other):
             ours, theirs = _checkpoint(one), _checkpoint(other)
             if ours or theirs:
                 found[step] = ours == theirs
     return found
 
 
-def _place(folder: Path) -> object:
-    """A step's checkpoint may be from before or after the code between two epochs."""
+def _data_position(folder: Path) -> object:
+    """Return where in its data the loop was when it saved this checkpoint.
+
+    Checkpoints of one step may rightly differ: one may be from before the code between two epochs,
+    and the other from after it.
+    """
     if not files.exists(folder / LOOP_FILE):
         return None
     if not isinstance(own := tensor_files.load(folder / LOOP_FILE), dict):
@@ -93,6 +100,7 @@ def _place(folder: Path) -> object:
 
 
 def _checkpoint(folder: Path) -> dict[str, object]:
+    """Return the digests of all that a checkpoint holds."""
     if not files.exists(folder / OBJECTS_FILE):  # a library's or the program's own files
         found = {name: _weights(folder / name) for name in _weight_files(folder)}
         return {name: weights for name, weights in found.items() if weights}
@@ -103,11 +111,13 @@ def _checkpoint(folder: Path) -> dict[str, object]:
 
 
 def _rank_states(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """Rank 0's objects, and those of other ranks that differ, however the files divide them."""
+    """Yield rank 0's objects, and other ranks' that differ, however the files divide them."""
     load = cache(lambda rank: tensor_files.load(rank_file(folder, rank)))
     yield OBJECTS_FILE, leaves(load(0), with_numbers=True)
     index = RankIndex.read(folder)
-    for name, owners in index.owners.items() if index else ():
+    if not index:
+        return
+    for name, owners in index.owners.items():
         first = leaves(load(0).get(name), with_numbers=True)
         states = {0: first}
         for owner in set(owners) - {0}:
@@ -120,7 +130,7 @@ def _rank_states(folder: Path) -> Iterator[tuple[str, dict[str, str]]]:
 
 
 def _compare_files(first: RunFolder, second: RunFolder) -> dict[str, bool]:
-    """For each file of weights that the program wrote, whether it is the same in both."""
+    """Return, for each file of weights that the program wrote, whether both runs' are the same."""
     found = {}
     own = [first.checkpoints.path(step) for step in first.checkpoints.steps()]
     own += [first.kept_dir(attempt.number) for attempt in first.attempts()]

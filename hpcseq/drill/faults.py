@@ -1,4 +1,4 @@
-"""Faults injected to a live run, with real signals."""
+"""Injecting faults into a live run, with real signals."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ PREEMPTION = Fault("preemption", signal.SIGTERM, hits_keeper=True)
 
 
 def inject(fault: Fault, status: Status, rank: int) -> bool:
-    """Signal a rank of the open attempt, or its keeper. False if that is not there to hit."""
+    """Signal a rank of the open attempt, or its keeper. Return whether that process was there."""
     attempt = status.attempt
     if status.state != "running" or not attempt or not attempt.ranks or attempt.decision:
         return False

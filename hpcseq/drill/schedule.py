@@ -1,4 +1,4 @@
-"""A drill: the same request once undisturbed, and once under a seeded schedule of faults."""
+"""When a drill injects its faults: on a seeded schedule, scaled to the undisturbed run."""
 
 import random
 import time
@@ -16,36 +16,40 @@ from hpcseq.runs.root import Root
 
 _KINDS = (faults.KILL, faults.STOP, faults.PREEMPTION)
 _CHECKPOINTS_TO_COMPARE = 20
-_LAST_MOMENT = 0.8  # of the run: a later fault might find it finished
+_LAST_MOMENT = 0.8  # as a share of the run: a later fault might find it finished
 
 
 def requests_for(asked: Request, scratch: Root, fault_count: int) -> list[Request]:
-    """The undisturbed request and the disturbed one. Both keep the user's own policy."""
+    """Return the undisturbed request and the disturbed one, both under the scratch root.
+
+    They keep the user's restart policy, except that it allows for all the faults.
+    """
     config = asked.config
-    patience = max(config.restart.max_without_progress, fault_count + 1)
+    max_without_progress = max(config.restart.max_without_progress, fault_count + 1)
     config = replace(
         config,
         root=str(scratch.dir),
-        restart=replace(config.restart, max_without_progress=patience),
+        restart=replace(config.restart, max_without_progress=max_without_progress),
         checkpoint=replace(config.checkpoint, keep=_CHECKPOINTS_TO_COMPARE),
     )
     return [replace(asked, known_id=name, config=config) for name in ("undisturbed", "disturbed")]
 
 
 def duration_s(run: RunFolder) -> float:
+    """Return the time from the start of the run's first attempt to the end of its last."""
     attempts = run.attempts()
     return (attempts[-1].ended or time.time()) - attempts[0].started
 
 
 def repeated_steps(run: RunFolder) -> int | None:
-    """For a program that appends its own metrics: how far its steps went back, in all."""
+    """Return how many steps a program that appends its own metrics repeated, if it logged any."""
     steps = [row["step"] for row in metrics.read(run.metrics_file)]
     return sum(max(0, before - after + 1) for before, after in pairwise(steps)) if steps else None
 
 
 @dataclass
 class Baseline:
-    """Learns from the undisturbed run how far a run has to go."""
+    """Measures the undisturbed run: its steps, and how long it takes to start up."""
 
     run: RunFolder
     first_output_s: float | None = None
@@ -59,8 +63,9 @@ class Baseline:
         return [row["step"] for row in metrics.read(self.run.metrics_file)]
 
     def start_up_s(self) -> float:
-        is_early = (self.first_output_s or 0) < _LAST_MOMENT * duration_s(self.run)
-        return (self.first_output_s or 0) if is_early else 0
+        """Return the time until the first output, or 0 if that came only near the run's end."""
+        seconds = self.first_output_s or 0
+        return seconds if seconds < _LAST_MOMENT * duration_s(self.run) else 0
 
 
 @dataclass
@@ -72,7 +77,7 @@ class Injection:
 
 @dataclass
 class FaultInjector:
-    """Deals each fault to an attempt of its own, once the run has got far enough."""
+    """Injects each fault into an attempt of its own, once the run has got far enough."""
 
     run: RunFolder
     baseline: Baseline
@@ -94,14 +99,16 @@ class FaultInjector:
 
     def watch(self, statuses: Sequence[Status]) -> None:
         attempt, index = statuses[0].attempt, len(self.injected)
-        is_fresh = attempt and (not self.injected or self.injected[-1].attempt < attempt.number)
-        if attempt and is_fresh and index < self.count and self._is_due(index, attempt.started):
+        if not attempt or index == self.count:
+            return
+        was_hit = bool(self.injected) and self.injected[-1].attempt >= attempt.number
+        if not was_hit and self._is_due(index, attempt.started):
             rank = int(self._ranks[index] * len(attempt.ranks))
             if faults.inject(self._faults[index], statuses[0], rank):
                 self.injected.append(Injection(self._faults[index], rank, attempt.number))
 
     def _is_due(self, index: int, started: float) -> bool:
-        """By the logged steps, where there are enough of them; otherwise by the clock."""
+        """Return whether a fault is due: by the logged steps if there are enough, else by time."""
         if len(self._steps) <= self.count:
             wait_s = self._start_up_s + self._delays[index] * self._share * self._work_s
             return time.time() - started >= wait_s

@@ -54,7 +54,7 @@ def load(path: Path) -> Any:
 
 
 def leaves(value: Any, with_numbers: bool = False) -> dict[str, str]:
-    """The digests in what `load` returned, by paths such as `['model']['bias']`."""
+    """Return the digests in what `load` returned, by paths such as `['model']['bias']`."""
     return dict(_walk(value, "", with_numbers, ()))
 
 
@@ -108,7 +108,7 @@ def _load_torch(file: IO[bytes]) -> Any:
 
 
 def _load_legacy(file: IO[bytes]) -> Any:
-    """The storages follow the pickle, so it is read twice."""
+    """Load torch's format from before zip. The storages follow the pickle, so it is read twice."""
     for _ in ("version", "system"):
         _Unpickler(file).load()
     start, survey, contents = file.tell(), _Unpickler(file), {}
@@ -121,7 +121,7 @@ def _load_legacy(file: IO[bytes]) -> Any:
 
 
 class _Object:
-    """What a pickle would have built, as the parts that it gave."""
+    """Stands for any object in a pickle, and keeps the arguments and state that it is given."""
 
     name = ""
     arguments: Any
@@ -152,6 +152,8 @@ class _Storage(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Builds a `Digest` for each tensor, and an `_Object` for each instance of any other class."""
+
     def __init__(self, file: IO[bytes], read: Callable[[str], bytes] | None = None) -> None:
         super().__init__(file)
         self._read = read and lru_cache(maxsize=1)(read)  # views of a storage come in a row
@@ -188,7 +190,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _subclass_tensor(rebuild: Any, _kind: Any, arguments: Any, attributes: Any) -> Any:
-    """A tensor with attributes. Those of a wrapper, such as a DTensor, hold its values."""
+    """Rebuild a tensor with attributes. In a wrapper such as a DTensor, those hold the values."""
     tensor = rebuild(*arguments)
     return _Object(tensor, attributes) if leaves(attributes) else tensor
 

@@ -60,7 +60,7 @@ def test_a_dry_run_prints_config_and_script_and_writes_nothing(user):
     assert not user.root.exists()
 
 
-def test_following_a_log_goes_on_through_restarts(user):
+def test_following_a_log_continues_through_restarts(user):
     run = user.start(*program("bare", "pause:attempt=1"))
     pid = user.paused(run)["ranks"][0]["pid"]
     follower = user.spawn("logs", "-f", run["id"])
@@ -86,7 +86,7 @@ def test_a_run_is_named_by_id_prefix_name_or_folder(user):
     assert "has had 1 attempts" in user.refused("logs", second["id"], "--attempt", 2)
 
 
-def test_a_damaged_run_is_reported_and_passed_over(user):
+def test_a_damaged_run_is_reported_and_skipped(user):
     first, second = user.json("run", "-m", "seed=1,2", "--", "true")
     Path(first["dir"], "run.json").write_text('{"format": 2}')
     shown = user("status", "--json")

@@ -66,7 +66,7 @@ def test_text_stays_text_in_the_csv_and_the_terminal(user):
     assert "\x1b" not in user("status").stdout + user.refused("logs", NAME)
 
 
-def test_damaged_and_foreign_folders_are_reported_and_passed_over(user, tmp_path):
+def test_damaged_and_foreign_folders_are_reported_and_skipped(user, tmp_path):
     other = User(tmp_path)
     shutil.copytree(user.root, other.root, symlinks=True)
     first, second, third, fourth = other.json("status")

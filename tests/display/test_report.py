@@ -89,6 +89,13 @@ def test_the_page_has_each_runs_keys_curves_and_faults(page):
     assert (group["runs"], group["common"]) == ([2], [["args.lr", 2]])
 
 
+def test_the_page_does_not_quote_a_setup_command_that_failed(user):
+    user("run", "cluster.setup=['false secret']", "--", "true", code=1)
+    user("report", "-o", "page.html")
+    assert Page(user.home / "page.html").report["runs"][0]["reason"] == "cluster.setup failed"
+    assert "secret" not in (user.home / "page.html").read_text()
+
+
 def test_hostile_names_stay_text(page):
     assert page.texts("title") == [f"{NAME} · hpcseq"] and page.texts("h1") == [NAME]
     assert len(page.texts("script")) == 2 and not page.texts("img")
@@ -119,7 +126,7 @@ def test_goodput_counts_kept_steps_and_gpu_hours_count_all(user, copies):
     assert (report["goodput"], report["gpu_hours"]) == (0.5, 8)
 
 
-def test_damaged_and_foreign_folders_are_reported_and_passed_over(user, copies):
+def test_damaged_and_foreign_folders_are_reported_and_skipped(user, copies):
     (copies[0].dir / "run.json").write_text("{")
     (copies[1].dir / "attempts/1/attempt.json").write_text("{")  # `status` reads only the last
     (user.root / "stranger").mkdir()

@@ -1,4 +1,4 @@
-"""The screen and its keys. Files and Slurm are read on other threads, which post what they find."""
+"""The screen of `top` and its keys. Other threads read the files and Slurm, and post the result."""
 
 import time
 from collections import deque
@@ -29,23 +29,23 @@ from hpcseq.monitor.status import Status
 from hpcseq.runs.folder import RunFolder
 
 _EVERY_S = 1
-_REST_PER_WORK = 5  # a login node is shared
+_REST_PER_WORK = 5  # seconds of rest for each second of CPU time, since a login node is shared
 _NOTICE_S, _NOTICES_AT_ONCE = 12, 3
 _WIDE = 120
 _ZOOMS = ("all", "runs", "curve", "text")
 
 
-class Wish(NamedTuple):
-    """What the reader wants to see of the selected run."""
+class Selection(NamedTuple):
+    """The selected run, and what the user wants to see of it."""
 
     status: Status
     rank: int
-    explains: bool
+    explains: bool  # show why it ended, in place of the rank's log
 
 
 @dataclass
 class Arrived(Message):
-    """From another thread: something to show, or a bug to die of."""
+    """Another thread's result: something to show, or a bug that is to end the app."""
 
     what: View | Details | str | Exception
 
@@ -76,16 +76,14 @@ class Top(App[None]):
     def __init__(self, board: Board) -> None:
         super().__init__()
         self.runs, self.curve, self.text = RunList(), CurvePane(), TextPane()
-        self._summary, self._selection = (
-            Static("reading runs", id="summary"),
-            Static(id="selection"),
-        )
+        self._summary = Static("reading runs", id="summary")
+        self._selected_line = Static(id="selection")
         self._notice, self._filter = Static(id="notice"), Input(placeholder="failed seed=1 loss<2")
-        self._board, self._view = board, View([], [], [], None)
+        self._board, self._view = board, View()
         self._reader: Reader | None = None
-        self._wish: Wish | None = None
+        self._selection: Selection | None = None
         self._board_is_due, self._details_are_due, self._is_over = Event(), Event(), Event()
-        self._told: set[str] = set()
+        self._printed: set[str] = set()
         self._notices: deque[str] = deque(maxlen=_NOTICES_AT_ONCE)
         self._notice_timer: Timer | None = None
         self._zoom = _ZOOMS[0]
@@ -97,12 +95,12 @@ class Top(App[None]):
             thread.join()
 
     def compose(self) -> ComposeResult:
-        yield from (self._summary, self.runs, self._selection)
+        yield from (self._summary, self.runs, self._selected_line)
         yield Container(self.curve, self.text, id="details")
         yield from (self._notice, self._filter, Footer())
 
     def on_mount(self) -> None:
-        self.begin_capture_print(self)  # the library tells of damage on standard error
+        self.begin_capture_print(self)  # notices, such as of damaged runs, go to standard error
         # Daemons, so that quitting never waits for a controller or a file server.
         for read, is_due in [
             (self._read_board, self._board_is_due),
@@ -117,6 +115,7 @@ class Top(App[None]):
     # On other threads
 
     def _poll(self, read: Callable[[], View | Details | None], is_due: Event) -> None:
+        """Call `read` every second, or sooner when `is_due` is set, until the app ends."""
         while not self._is_over.is_set():
             is_due.clear()
             began = time.thread_time()
@@ -135,44 +134,46 @@ class Top(App[None]):
             self.post_message(Arrived(bug))
 
     def _read_board(self) -> View:
-        wish = self._wish
-        return self._board.look(wish.status.run if wish else None)
+        selection = self._selection
+        return self._board.look(selection.status.run if selection else None)
 
     def _read_details(self) -> Details | None:
-        if not (wish := self._wish):
+        if not (selection := self._selection):
             return None
-        run = wish.status.run
+        run = selection.status.run
         if not self._reader or self._reader.run != run:
             self._reader = Reader(run)
         try:
-            details = self._reader.read(*wish)
+            details = self._reader.read(*selection)
         except (UsageError, OSError) as error:
             return Details(run, title="unreadable", text=escaped(str(error)))
         if details.is_behind:
             self._details_are_due.set()
         return details
 
-    # What they find
+    # Showing what those threads post
 
     def on_arrived(self, message: Arrived) -> None:
         match message.what:
             case View() as view if view is not self._view:
                 self._view = view
                 self._show_runs()
-            case Details() as details if self._wish and details.run == self._wish.status.run:
+            case Details() as details if (
+                self._selection and details.run == self._selection.status.run
+            ):
                 self._show_details(details)
             case str() as notice:
-                self._tell(notice)
+                self._show_notice(notice)
             case Exception() as bug:
                 raise bug
 
     def on_print(self, event: events.Print) -> None:
         notice = event.text.strip().removeprefix("hpcseq: ")
-        if notice and notice not in self._told:
-            self._told.add(notice)
-            self._tell(notice)
+        if notice and notice not in self._printed:
+            self._printed.add(notice)
+            self._show_notice(notice)
 
-    def _tell(self, notice: str) -> None:
+    def _show_notice(self, notice: str) -> None:
         if notice in self._notices:
             self._notices.remove(notice)
         self._notices.append(notice)
@@ -189,15 +190,17 @@ class Top(App[None]):
     def _show_runs(self) -> None:
         view, words = self._view, self._filter.value.split()
         lines = reduce(matching, words, view.lines)
-        totals, *groups = view.summary or [""]
-        # Failures may take up every line that the summary has.
+        totals = view.totals
+        # The lines about warnings come last, and may be out of sight below those about failures.
         if warned := sum(bool(line.overview.warnings) for line in view.lines):
             totals += f"; {warned:,} with warnings"
-        summary = [Text(totals + f"; {len(lines):,} found" * bool(words), "bold")]
-        summary += [Text(escaped(view.complaint), "yellow")] if view.complaint else []
-        summary += [
-            Text(each, "yellow" if each.startswith("warning") else "red") for each in groups
-        ]
+        if words:
+            totals += f"; {len(lines):,} found"
+        summary = [Text(totals, "bold")]
+        if view.complaint:
+            summary.append(Text(escaped(view.complaint), "yellow"))
+        summary += [Text(each, "red") for each in view.failures]
+        summary += [Text(each, "yellow") for each in view.warnings]
         self._summary.update(Text("\n").join(summary))
         self.runs.styles.max_height = len(view.lines) + 2  # with headings and a scroll bar
         self.runs.show(lines, view.widths)
@@ -209,26 +212,26 @@ class Top(App[None]):
         self.text.show(details)
 
     def on_run_list_moved(self) -> None:
-        before, line = self._wish, self.runs.selected
+        before, line = self._selection, self.runs.selected
         if not line:
-            self._wish = None
-            self._selection.update("")
+            self._selection = None
+            self._selected_line.update("")
             self._show_details(Details())
             return
         run_id, keys, state, *_ = line.cells
         warnings = [Text(escaped(each.heading), "yellow") for each in line.overview.warnings]
         parts = [Text(run_id), Text(state), *warnings, Text(keys)]
-        self._selection.update(Text("  ").join(filter(None, parts)))
+        self._selected_line.update(Text("  ").join(filter(None, parts)))
         status = line.overview.status
         if before and (before.status.run, before.status.state) == (status.run, status.state):
-            self._want(before._replace(status=status))
+            self._select(before._replace(status=status))
         else:
             rank = status.failure.rank if status.failure else 0
-            self._want(Wish(status, rank or 0, explains=status.state == "failed"))
+            self._select(Selection(status, rank or 0, explains=status.state == "failed"))
 
-    def _want(self, wish: Wish) -> None:
-        if wish != self._wish:
-            self._wish = wish
+    def _select(self, selection: Selection) -> None:
+        if selection != self._selection:
+            self._selection = selection
             self._details_are_due.set()
 
     # Keys
@@ -262,13 +265,17 @@ class Top(App[None]):
         self.curve.toggle_scale()
 
     def action_rank(self, by: int) -> None:
-        if (wish := self._wish) and (attempt := wish.status.attempt):
-            rank = wish.rank if wish.explains else (wish.rank + by) % max(len(attempt.ranks), 1)
-            self._want(Wish(wish.status, rank, explains=False))
+        if (selection := self._selection) and (attempt := selection.status.attempt):
+            rank = (
+                selection.rank
+                if selection.explains
+                else (selection.rank + by) % max(len(attempt.ranks), 1)
+            )
+            self._select(Selection(selection.status, rank, explains=False))
 
     def action_why(self) -> None:
-        if wish := self._wish:
-            self._want(wish._replace(explains=not wish.explains))
+        if selection := self._selection:
+            self._select(selection._replace(explains=not selection.explains))
 
     def action_zoom(self) -> None:
         self.screen.remove_class(self._zoom)
@@ -276,24 +283,28 @@ class Top(App[None]):
         self.screen.add_class(self._zoom)
 
     def action_cancel(self) -> None:
-        if not self._wish:
+        if not self._selection:
             return
-        status = self._wish.status
+        status = self._selection.status
         if status.is_live:
-            self._offer("Cancel", actions.cancel, status.run)
+            self._confirm("Cancel", actions.cancel, status.run)
         else:
-            self._tell(f"{status.run.id} has ended")
+            self._show_notice(f"{status.run.id} has ended")
 
     def action_resume(self) -> None:
-        if not self._wish:
+        if not self._selection:
             return
-        status = self._wish.status
+        status = self._selection.status
         if status.state in ("failed", "cancelled"):
-            self._offer("Resume", actions.resume, status.run)
+            self._confirm("Resume", actions.resume, status.run)
         else:
-            self._tell(f"{status.run.id} is {status.state}; only a failed or cancelled run resumes")
+            self._show_notice(
+                f"{status.run.id} is {status.state}; only a failed or cancelled run resumes"
+            )
 
-    def _offer(self, verb: str, action: Callable[[RunFolder], str], run: RunFolder) -> None:
+    def _confirm(self, verb: str, action: Callable[[RunFolder], str], run: RunFolder) -> None:
+        """Ask the user, and on a yes, do the action on a thread of its own."""
+
         def work() -> None:
             self._post_result(partial(action, run))
             self._board_is_due.set()

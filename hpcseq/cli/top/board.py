@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hpcseq.console import escaped
@@ -25,25 +25,31 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    lines: list[Line]
-    widths: list[int]  # of each column's longest cell
-    summary: list[str]
-    complaint: str | None
+    """All that the screen shows of the runs as a whole."""
+
+    lines: list[Line] = field(default_factory=list)
+    widths: list[int] = field(default_factory=list)  # of each column's longest cell
+    totals: str = ""
+    failures: list[str] = field(default_factory=list)  # a line for each cause
+    warnings: list[str] = field(default_factory=list)  # a line for each kind
+    complaint: str | None = None  # why the scheduler's answer is missing
 
 
 class Board:
+    """Keeps a line for each of the named runs, or for each run of the root."""
+
     def __init__(self, root: Root, names: Sequence[str]) -> None:
         self._root, self._names = root, names
         self._observer = Observer(skips_damaged=True)
         self._folders: list[RunFolder] | None = None
-        self._runs: dict[
-            RunFolder, RunFolder
-        ] = {}  # each to its first object, which has read its identity
+        # Maps each run to the first object made for it, which has its identity cached.
+        self._runs: dict[RunFolder, RunFolder] = {}
         self._lines: dict[RunFolder, Line] = {}
         self._turns: deque[RunFolder] = deque()
         self._view: View | None = None
 
     def look(self, selected: RunFolder | None = None) -> View:
+        """Return the current view. It is the same object as before if nothing has changed."""
         before = dict(self._lines)
         self._list_runs()
         for run in filter(self._was_submitted_again, self._next_in_turn(selected)):
@@ -52,10 +58,7 @@ class Board:
         self._read([run for run in self._runs.values() if not self._has_ended(run)])
         complaint = self._observer.complaint
         if not self._view or before != self._lines or complaint != self._view.complaint:
-            lines = [self._lines[run] for run in self._runs if run in self._lines]
-            columns = zip(*(line.cells for line in lines), strict=True)
-            widths = [max(map(len, column)) for column in columns]
-            self._view = View(lines, widths, self._summary(lines), complaint)
+            self._view = self._new_view(complaint)
         return self._view
 
     def _list_runs(self) -> None:
@@ -72,13 +75,13 @@ class Board:
         return run in self._lines and not self._lines[run].overview.status.is_live
 
     def _next_in_turn(self, selected: RunFolder | None) -> set[RunFolder]:
-        """A few ended runs, since any may be resumed from elsewhere."""
+        """Return the next few ended runs to check again, since any may be resumed elsewhere."""
         self._turns = self._turns or deque(self._runs)
         runs = {self._turns.pop() for _ in range(min(len(self._turns), _ENDED_CHECKED_AT_ONCE))}
         return {run for run in (*runs, selected) if run and self._has_ended(run)}
 
     def _was_submitted_again(self, run: RunFolder) -> bool:
-        # Not a job for the observer, which forgets how a job ended once it is no longer asked.
+        # The observer cannot tell: it forgets how a job ended once it is not asked about it.
         with suppress(UsageError, OSError):
             return run.submission() != self._lines[run].overview.status.submission
         return False
@@ -95,14 +98,25 @@ class Board:
                 each = replace(each, differing=known[each.run].overview.differing)
             self._lines[each.run] = Line(each, table.cells(each))
 
-    def _summary(self, lines: Sequence[Line]) -> list[str]:
+    def _new_view(self, complaint: str | None) -> View:
+        lines = [self._lines[run] for run in self._runs if run in self._lines]
         if not lines:
-            return [escaped(f"no runs in {self._root.dir} yet; start one with `hpcseq run`")]
-        return list(table.summary([line.overview for line in lines]))
+            hint = escaped(f"no runs in {self._root.dir} yet; start one with `hpcseq run`")
+            return View(totals=hint, complaint=complaint)
+        columns = zip(*(line.cells for line in lines), strict=True)
+        overviews = [line.overview for line in lines]
+        return View(
+            lines=lines,
+            widths=[max(map(len, column)) for column in columns],
+            totals=table.totals_line(overviews),
+            failures=table.failure_lines(overviews),
+            warnings=table.warning_lines(overviews),
+            complaint=complaint,
+        )
 
 
 def matching(lines: list[Line], word: str) -> list[Line]:
-    """The word is a test, as for `status --where`, or else text to look for."""
+    """Return the lines that pass the word as a test of `status --where`, or else contain it."""
     try:
         found = filters.matching([line.overview for line in lines], [filters.Condition.of(word)])
     except UsageError:

@@ -1,4 +1,4 @@
-"""The curves, the log and the explanation of the selected run."""
+"""Reading the curves, the log and the explanation of the selected run."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ class Details:
 
 
 class Reader:
-    """Of one run."""
+    """Reads one run's details again and again, taking in only the metrics that are new."""
 
     def __init__(self, run: RunFolder) -> None:
         self.run = run
@@ -35,7 +35,7 @@ class Reader:
     def read(self, status: Status, rank: int, explains: bool) -> Details:
         is_behind = self._curves.read_chunk()
         found = self._curves.by_name
-        # Copies, since the screen draws them while this thread reads on.
+        # Copies, since the screen draws them while this thread reads more.
         copies = {n: replace(found[n], points=found[n].points[:]) for n in curves.loss_first(found)}
         title, text = ("why", self._explain(status)) if explains else _log(status, rank)
         return Details(self.run, copies, is_behind, title, text, explains)

@@ -17,10 +17,12 @@ from hpcseq.monitor.curves import Curve
 
 
 class CurvePane(Widget):
+    """Plots one metric of the selected run."""
+
     def __init__(self) -> None:
         super().__init__(classes="empty")
         self._curves: dict[str, Curve] = {}
-        self._wanted = ""  # kept from run to run
+        self._wanted = ""  # the metric that the user chose, which is kept from run to run
         self._is_log = False
 
     @property
@@ -34,8 +36,11 @@ class CurvePane(Widget):
             curve, place = curves[self.metric], list(curves).index(self.metric) + 1
             last = f" {curve.points[-1][1]:.4g}" if curve.points else ""
             title = f"{output.cell(self.metric)}{last} ({place}/{len(curves)})"
-            title += "" if curve.broke_at is None else f", NaN at step {curve.broke_at:,}"
-            self.border_title = Text(title + ", log scale" * self._is_log)
+            if curve.broke_at is not None:
+                title += f", NaN at step {curve.broke_at:,}"
+            if self._is_log:
+                title += ", log scale"
+            self.border_title = Text(title)
         self.refresh()
 
     def cycle(self, by: int) -> None:
@@ -53,7 +58,7 @@ class CurvePane(Widget):
 
 
 class TextPane(VerticalScroll):
-    """A log is followed until the reader scrolls up. An explanation is read from its top."""
+    """Shows a log, following its end until the user scrolls up, or an explanation from its top."""
 
     def __init__(self) -> None:
         self._body = Static()
@@ -73,6 +78,8 @@ class TextPane(VerticalScroll):
 
 
 class Question(ModalScreen[bool]):
+    """Asks for a yes or a no."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("y", "dismiss(True)"),
         Binding("n,escape,q", "dismiss(False)"),

@@ -1,4 +1,4 @@
-"""A curve in braille, whose characters have two by four dots each."""
+"""Drawing a curve in braille, whose characters have two by four dots each."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,10 +14,13 @@ _Dot = tuple[int, int]  # across, and down
 
 
 def draw(points: Sequence[Point], width: int, height: int, is_log: bool = False) -> Text:
+    """Return the curve with its axes, in at most `width` by `height` characters."""
     if is_log:
         points = [(step, math.log10(value)) for step, value in points if value > 0]
-    if not points or height < 3 or width < 24:
-        return Text("" if points else f"no {'positive' if is_log else 'finite'} value", "dim")
+    if not points:
+        return Text("no positive value" if is_log else "no finite value", "dim")
+    if height < 3 or width < 24:
+        return Text("", "dim")
     points, rows = downsample(points, 4 * width), height - 1
     first, last = min(points)[0], max(points)[0]
     low, high = min(value for _, value in points), max(value for _, value in points)
@@ -26,8 +29,8 @@ def draw(points: Sequence[Point], width: int, height: int, is_log: bool = False)
     columns = width - margin - 1
     dots = [
         (
-            round((2 * columns - 1) * _share(step, first, last)),
-            round((4 * rows - 1) * (1 - _share(value, low, high))),
+            round((2 * columns - 1) * _fraction(step, first, last)),
+            round((4 * rows - 1) * (1 - _fraction(value, low, high))),
         )
         for step, value in points
     ]
@@ -41,11 +44,12 @@ def draw(points: Sequence[Point], width: int, height: int, is_log: bool = False)
     return text.append(f"{'step'[:margin]:>{margin}} {_step_labels(first, last, columns)}", "dim")
 
 
-def _share(value: float, low: float, high: float) -> float:
+def _fraction(value: float, low: float, high: float) -> float:
     return (value - low) / (high - low) if high > low else 0.5
 
 
 def _joined(dots: Sequence[_Dot]) -> Iterator[_Dot]:
+    """Yield the dots, and those on the straight lines between them."""
     yield dots[0]
     for (x, y), (next_x, next_y) in pairwise(dots):
         count = max(abs(next_x - x), abs(next_y - y))
@@ -54,12 +58,12 @@ def _joined(dots: Sequence[_Dot]) -> Iterator[_Dot]:
 
 
 def _value_labels(low: float, high: float, rows: int, is_log: bool) -> list[str]:
-    """One for each row, from the top; most are empty."""
+    """Return a label for each row, from the top. Most are empty."""
     labels = [""] * rows
     gaps = max(1, (rows - 1) // 3)
-    for row in (
-        {round(i * (rows - 1) / gaps) for i in range(gaps + 1)} if high > low else {rows // 2}
-    ):
+    spread = {round(i * (rows - 1) / gaps) for i in range(gaps + 1)}
+    labelled = spread if high > low else {rows // 2}
+    for row in labelled:
         value = low + (high - low) * (1 - row / (rows - 1))
         labels[row] = f"{10**value if is_log else value:.4g}".rjust(4)
     return labels

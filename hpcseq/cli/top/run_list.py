@@ -17,7 +17,7 @@ from hpcseq.cli.top.board import Line
 from hpcseq.display.table import HEADINGS
 
 _COLOURS = {"running": "cyan", "completed": "green", "failed": "red", "cancelled": "yellow"}
-_GIVE_WAY = {"KEYS": 16, "STATE": 10, "RUN": 16}  # and how narrow each may get
+_MIN_WIDTHS = {"KEYS": 16, "STATE": 10, "RUN": 16}  # on a narrow screen these shrink, in order
 _ROOM_FOR_METRICS = 12
 _GAP = "  "
 
@@ -35,7 +35,7 @@ class RunList(ScrollView, can_focus=True):
     ]
 
     class Moved(Message):
-        pass
+        """The cursor has moved."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,7 +49,10 @@ class RunList(ScrollView, can_focus=True):
         return self.lines[self._cursor] if self.lines else None
 
     def show(self, lines: Sequence[Line], widths: Sequence[int]) -> None:
-        """The cursor stays on its run. It starts on the newest that is running, or the newest."""
+        """Show these lines, and keep the cursor on its run.
+
+        At first the cursor is on the newest run that is running, or else on the newest.
+        """
         run = self.selected.overview.run if self.selected else None
         places = (i for i, line in enumerate(lines) if line.overview.run == run)
         running = (i for i, line in enumerate(lines) if line.overview.status.state == "running")
@@ -116,7 +119,7 @@ class RunList(ScrollView, can_focus=True):
             min(w, _ROOM_FOR_METRICS) if HEADINGS[i] == "METRICS" else w for i, w in widths.items()
         ]
         excess = sum(needed) + len(_GAP) * len(needed) - self.size.width
-        for heading, least in _GIVE_WAY.items():
+        for heading, least in _MIN_WIDTHS.items():
             if (i := HEADINGS.index(heading)) in widths:
                 cut = max(0, min(excess, widths[i] - least))
                 widths[i], excess = widths[i] - cut, excess - cut
@@ -126,7 +129,7 @@ class RunList(ScrollView, can_focus=True):
 
 
 def _fitted(cell: str, width: int) -> str:
-    """Ids and keys differ at their ends, so the middle goes."""
+    """Pad the cell to the width, or cut out its middle: ids and keys differ at their ends."""
     if len(cell) > width:
         head = (width - 1) // 2
         cell = f"{cell[:head]}…{cell[head + 1 - width :]}"

@@ -1,4 +1,4 @@
-"""What the page says, as plain values. It gets sent around, so logs and stacks stay out."""
+"""The data in the report's page. People pass the page on, so it holds no logs and no stacks."""
 
 import time
 from collections import Counter
@@ -14,11 +14,13 @@ from hpcseq.runs.records import Failure
 _PAGE_POINTS = 100_000  # shared among all curves
 _MIN_POINTS, _MAX_POINTS = 12, 800  # of one curve
 _MAX_METRICS = 40
+_MAX_NAMES = 3  # in the title
 _MAX_MESSAGE = 200
 _MAY_HOLD_SECRETS = ("cluster.env", "cluster.setup", "cluster.prefix", "cluster.sbatch.export")
 
 
 def of(overviews: Sequence[Overview]) -> dict[str, Any]:
+    """Return all that the page's scripts draw, as values for JSON. Damaged runs are skipped."""
     now = time.time()
     counts = Counter(name for each in overviews for name in each.metrics)
     metrics = curves.loss_first(name for name, _ in counts.most_common())[:_MAX_METRICS]
@@ -37,7 +39,7 @@ def of(overviews: Sequence[Overview]) -> dict[str, Any]:
     names = list(dict.fromkeys(each.run.identity.name for each in shown))
     places = {each.run: place for place, each in enumerate(shown)}
     return {
-        "title": ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3),
+        "title": _title(names),
         "made": now,
         "keys": list(dict.fromkeys(key for each in shown for key in _public(each.differing))),
         "metrics": metrics,
@@ -47,7 +49,7 @@ def of(overviews: Sequence[Overview]) -> dict[str, Any]:
         "allocated_s": sum(used.allocated_s for used in usages),
         "failures": [
             {
-                "cause": _first_line(group.cause),
+                "cause": _public_text(group.cause, shown[places[group.runs[0]]].status.failure),
                 "common": list(_public(group.common).items()),
                 "runs": [places[run] for run in group.runs],
             }
@@ -61,13 +63,21 @@ def of(overviews: Sequence[Overview]) -> dict[str, Any]:
     }
 
 
+def _title(names: Sequence[str]) -> str:
+    title = ", ".join(names[:_MAX_NAMES])
+    if len(names) > _MAX_NAMES:
+        title += f" and {len(names) - _MAX_NAMES:,} more"
+    return title
+
+
 def _run(each: Overview, used: usage.Usage, metrics: Sequence[str], points: int) -> dict[str, Any]:
     status, found = each.status, curves.read(each.run.metrics_file)
+    failure = status.failure
     return {
         "id": escaped(each.run.id),
         "name": each.run.identity.name,
         "state": status.state,
-        "reason": _first_line(status.failure.message) if status.failure else status.waiting_for,
+        "reason": _public_text(failure.message, failure) if failure else status.waiting_for,
         "step": each.step,
         "restarts": each.restarts,
         "keys": _public(each.differing),
@@ -90,27 +100,41 @@ def _curve(curve: curves.Curve, limit: int) -> dict[str, Any]:
 
 def _attempt(span: usage.Span, vanished: Failure | None, is_last: bool) -> dict[str, Any]:
     attempt = span.attempt
-    told: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "number": attempt.number,
         "started": round(attempt.started, 2),
         "ended": round(span.ended, 2),
         "from_step": attempt.from_step,
         "action": attempt.decision.action if attempt.decision else None,
     }
-    if failure := attempt.failure or (vanished if is_last and not attempt.decision else None):
-        where = {"rank": failure.rank, "host": failure.host, "step": failure.step}
-        told["fault"] = {"cause": failure.cause, "message": _first_line(failure.message), **where}
-    return told
+    failure = attempt.failure
+    if not failure and is_last and not attempt.decision:
+        failure = vanished
+    if failure:
+        fields["fault"] = {
+            "cause": failure.cause,
+            "message": _public_text(failure.message, failure),
+            "rank": failure.rank,
+            "host": failure.host,
+            "step": failure.step,
+        }
+    return fields
 
 
 def _public(keys: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if not key.startswith(_MAY_HOLD_SECRETS)}
 
 
-def _first_line(message: str) -> str:
-    if message.startswith("cluster.setup"):  # the rest quotes the command
+def _public_text(text: str, failure: Failure | None) -> str:
+    """Return what the page may show of a text about this failure."""
+    # Such a message quotes the command. Release 0.1 stored it with nothing but the text to tell.
+    if (failure and failure.key == "cluster.setup") or text.startswith("cluster.setup"):
         return "cluster.setup failed"
-    return message.partition("\n")[0][:_MAX_MESSAGE]
+    return _first_line(text)
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0][:_MAX_MESSAGE]
 
 
 def _short(value: object, digits: int = 6) -> object:

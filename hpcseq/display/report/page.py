@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else."""
+"""Assembling the report as one HTML file, with its data, style and scripts inside."""
 
 import base64
 import hashlib
