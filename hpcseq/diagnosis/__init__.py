@@ -1,1 +1,28 @@
-"""From the ranks' logs and exit codes to the cause of a failure."""
+"""From the ranks' logs and exit codes to the first cause of a failure.
+
+The modules work in this order. While the ranks run:
+
+1. `hangs` tells the coordinator from their heartbeats that they have hung.
+
+When a rank has ended, its keeper gathers the evidence into one `Ended` message:
+
+2. `oom` says whether the kernel's out-of-memory killer has just struck.
+3. `log_parser` finds the exception, the stack dump and the last lines in the rank's log.
+4. `flight_recorder` finds how far the rank got in each process group.
+5. `exits` corrects an exit status that a wrapper or a crash at shutdown has falsified.
+   `shell_scripts` reads the wrapper for it.
+
+When every rank has ended, the coordinator judges those messages:
+
+6. `faults` decides for one rank whether it failed by itself, or only because a peer did.
+   `error_texts` classifies the errors of CUDA, NCCL and gloo for it.
+7. `blame` picks the first cause. If no rank failed by itself, it finds the one that the others
+   were waiting for.
+8. `storage_errors` marks a cause that is a full disk, a quota or a lack of locks.
+
+To recognise another error text, add a row to `error_texts._RULES`, and a case to
+`tests/diagnosis/test_blame.py`. Evidence of another kind needs a field in `Ended`, which
+`RankProcess.wait` fills and `faults.own_fault` reads. A new `Cause` or `FailureCode` is declared in
+`runs/records.py`; `supervise/coordinator/policy.py` decides what follows it, and
+`display/advice.py` what the user is told to try.
+"""

@@ -1,100 +1,46 @@
-"""What ended one rank: a fault of its own, or a peer's."""
+"""Whether one rank failed by itself, and how, or only because a peer did."""
 
 import re
 import signal
 
 from msgspec.structs import replace
 
-from hpcseq.ipc.heartbeat import FROM_A_COLLECTIVE
+from hpcseq.diagnosis import error_texts
 from hpcseq.ipc.messages import Ended
 from hpcseq.ipc.rank_end import ParsedLog
 from hpcseq.runs.records import Cause, Failure
 
-_PEER_IS_GONE = re.compile(
-    r"Connection (reset|closed) by (remote )?peer|Connection refused|Broken pipe|Socket closed"
-    r"|[Tt]imed out (waiting|after)|wait timeout|Connect timeout|clients joined|Failed to recv"
-    r"|client socket has (timed out|failed)|failed to connect|Application timeout caused pair"
-    r"|ncclRemoteError|remote process exited|caught collective operation timeout"
-    r"|communicator was aborted"
-)
-_BROKEN_HARDWARE = re.compile(
-    r"uncorrectable (ECC|NVLink) error|fallen off the bus|GPU is lost|busy or unavailable"
-)
-_DEVICE_FAULT = re.compile(
-    r"illegal (memory access|instruction) was encountered|unspecified launch failure"
-    r"|CUDA error: (misaligned address|unknown error|the launch timed out)|CUDA unknown error"
-    r"|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)"
-)
-# The first that matches decides. NCCL's catch-alls come last, so that its "Last error" counts.
-_TEXTS: list[tuple[Cause, re.Pattern[str]]] = [
-    ("device", _BROKEN_HARDWARE),
-    (
-        "exception",  # the program's or the set-up's: another try would end the same way
-        re.compile(
-            r"device-side assert triggered|invalid device ordinal|no kernel image is available"
-            r"|Duplicate GPU detected|ncclInvalid(Usage|Argument)|No space left on device"
-            r"|Received data size doesn't match expected size|op\.preamble\.length <= op\.nbytes"
-        ),
-    ),
-    (
-        "out_of_memory",
-        re.compile(
-            r"(CUDA|HIP)( error:)? out of memory|Cuda failure .*out of memory|MemoryError\b"
-            r"|can't allocate memory|std::bad_alloc|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-        ),
-    ),
-    ("device", _DEVICE_FAULT),
-]
-_CATCH_ALLS: list[tuple[Cause, re.Pattern[str]]] = [
-    ("device", re.compile("ncclUnhandledCudaError")),
-    (
-        "network",
-        re.compile(
-            r"nccl(System|Internal)Error|NET/IB|EADDRINUSE|DistNetworkError"
-            r"|gloo.*(No route to host|Network is unreachable|Connection timed out)"
-        ),
-    ),
-]
-_HARDLY_HANDLED = [FROM_A_COLLECTIVE, *(pattern for _, pattern in _TEXTS + _CATCH_ALLS)]
 _LOADER_WORKER = re.compile(
-    r"DataLoader worker \(pid\S* [\d, ]+\) (is killed by signal: ([\w ]+)|exited unexpectedly)"
+    r"DataLoader worker \(pid\S* [\d, ]+\) "
+    r"(is killed by signal: (?P<signal>[\w ]+)|exited unexpectedly)"
 )
-_CHILD_PIPE = re.compile(
+_BROKEN_PIPE = re.compile(
     r"EOFError|BrokenPipeError|Connection(Reset|Refused)Error|FileNotFoundError"
 )
-_SIGNAL_NAMES = {signal.strsignal(signum): signum.name for signum in signal.Signals}
+_SIGNALS_BY_DESCRIPTION = {signal.strsignal(signum): signum.name for signum in signal.Signals}
 
 
 def own_fault(ended: Ended) -> Failure | None:
-    """None for a rank that finished, was only stopped by its keeper, or fell with a peer."""
+    """Return the rank's own failure.
+
+    Return None if it finished, was only stopped by its keeper, or failed because a peer did.
+    """
     if ended.start_failure:
         return ended.start_failure
-    log, signal_name = ended.log, _signal_name(ended.code)
     if ended.code == 0 or ended.followed:
         return None
+    signal_name = _signal_name(ended.code)
     if _was_ended_by_exception(ended, signal_name):
         return _from_exception(ended)
     if ended.killed:
         return None
-    known = ended.exit.summary if ended.exit else ""
-    if signal_name is None:
-        last_line = log.output.rpartition("\n")[2]
-        summary = f"exited with code {ended.code}" + (f": {last_line}" if last_line else "")
-        return _from_text(ended, last_line, failure(ended, "exit", known or summary))
-    died = failure(ended, "signal", f"killed by {signal_name}", signal_name)
-    if known:  # a wrapper hid which signal it was
-        died = failure(ended, "signal", known)
-    if signal_name == "SIGKILL" and ended.oom_killed:
-        return failure(ended, "out_of_memory", "killed by the out-of-memory killer", signal_name)
-    if signal_name == "SIGABRT" and log.abort_reason:
-        return _from_text(ended, log.abort_reason, died)
-    # Any other error in the last lines may have been handled, but a device's cannot be.
-    device = _BROKEN_HARDWARE.search(log.output) or _DEVICE_FAULT.search(log.output)
-    return _from_text(ended, log.output, died) if device else died
+    if signal_name:
+        return _from_signal(ended, signal_name)
+    return _from_exit_code(ended)
 
 
 def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = None) -> Failure:
-    """A failure blamed on this rank, with all that is known of its end."""
+    """Return a failure that is blamed on this rank, with all that is known of its end."""
     return Failure(
         cause,
         message,
@@ -110,12 +56,38 @@ def failure(ended: Ended, cause: Cause, message: str, signal_name: str | None = 
     )
 
 
+def _from_exit_code(ended: Ended) -> Failure | None:
+    last_line = ended.log.output.rpartition("\n")[2]
+    if ended.exit and ended.exit.summary:
+        message = ended.exit.summary
+    elif last_line:
+        message = f"exited with code {ended.code}: {last_line}"
+    else:
+        message = f"exited with code {ended.code}"
+    return _from_text(ended, last_line, otherwise=failure(ended, "exit", message))
+
+
+def _from_signal(ended: Ended, signal_name: str) -> Failure | None:
+    if signal_name == "SIGKILL" and ended.oom_killed:
+        return failure(ended, "out_of_memory", "killed by the out-of-memory killer", signal_name)
+    if ended.exit and ended.exit.summary:  # a wrapper hid which signal it was
+        died = failure(ended, "signal", ended.exit.summary)
+    else:
+        died = failure(ended, "signal", f"killed by {signal_name}", signal_name)
+    if signal_name == "SIGABRT" and ended.log.abort_reason:
+        return _from_text(ended, ended.log.abort_reason, otherwise=died)
+    # Any other error in the last lines may have been handled.
+    if error_texts.is_always_fatal(ended.log.output):
+        return _from_text(ended, ended.log.output, otherwise=died)
+    return died
+
+
 def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
-    """Whether an exception is the cause. The last one in the log may have been handled."""
+    """Return whether an exception is the cause. The last one in the log may have been handled."""
     log, exit = ended.log, ended.exit
     # After an exception the interpreter may still crash, or hang and be aborted, on its way out.
-    was_leaving = not log.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or log.fatal)
-    if signal_name and not was_leaving:
+    was_shutting_down = not log.in_main and (signal_name in ("SIGABRT", "SIGSEGV") or log.fatal)
+    if signal_name and not was_shutting_down:
         return False
     if exit and exit.raised:
         return True
@@ -127,12 +99,12 @@ def _was_ended_by_exception(ended: Ended, signal_name: str | None) -> bool:
         return False
     # The program left its handler before it exited, so only the text can tell.
     error = log.errors[-1]
-    is_last_word = ended.code == 1 and "\n" not in error
-    return is_last_word or any(pattern.search(error) for pattern in _HARDLY_HANDLED)
+    is_last_line = ended.code == 1 and "\n" not in error
+    return is_last_line or error_texts.is_rarely_handled(error)
 
 
 def _is_logged(recorded: str, log: ParsedLog) -> bool:
-    """Whether the log ends with the exception that the rank's Python recorded."""
+    """Return whether the log ends with the exception that the rank's Python recorded."""
     name = recorded.partition(":")[0]
     return bool(name) and any(name in error for error in log.errors)
 
@@ -141,61 +113,66 @@ def _from_exception(ended: Ended) -> Failure | None:
     exit = ended.exit
     if exit and exit.raised and not _is_logged(exit.error, ended.log):  # printed elsewhere
         ended = replace(ended, log=replace(ended.log, errors=[exit.error], traceback=""))
-    log = ended.log
-    raised = failure(ended, "exception", log.errors[-1])
-    raised.stack = log.traceback
-    # The last exception may only be the clean-up's, failing after the first.
-    for error in log.errors:
-        found = _from_dead_worker(ended, error, raised) or _from_text(ended, error, raised)
-        if found is not raised:
-            if found is None and error is not log.errors[0]:
-                raised.message = log.errors[0]
-                return raised
-            return found
+    errors = ended.log.errors
+    raised = failure(ended, "exception", errors[-1])
+    raised.stack = ended.log.traceback
+    # The last exception of a chain may only be the clean-up's, failing after the first.
+    for index, error in enumerate(errors):
+        if _is_from_dead_worker(error, ended.log):
+            return _from_dead_worker(ended)
+        if known := error_texts.classify(error):
+            return _from_known_error(ended, known, raised)
+        if error_texts.is_lost_peer(error):
+            if index == 0:
+                return None
+            raised.message = errors[0]  # it had failed by itself before it lost its peer
+            break
     return raised
 
 
-def _from_dead_worker(ended: Ended, error: str, raised: Failure) -> Failure | None:
-    """The death of a process under the rank, which the rank hears of only through a pipe."""
+def _is_from_dead_worker(error: str, log: ParsedLog) -> bool:
+    """Return whether a worker process died, which the rank may hear of only through a pipe."""
+    if _LOADER_WORKER.search("\n".join(log.errors)) or "BrokenProcessPool" in error:
+        return True
+    return bool(_BROKEN_PIPE.match(error)) and "/connection.py" in log.traceback
+
+
+def _from_dead_worker(ended: Ended) -> Failure:
     log = ended.log
     loader = _LOADER_WORKER.search("\n".join(log.errors))
-    in_pipe = _CHILD_PIPE.match(error) and "/connection.py" in log.traceback
-    if not (loader or in_pipe or "BrokenProcessPool" in error):
-        return None
     if log.worker_error and not (loader or log.fatal):
-        own = failure(ended, "exception", f"in a worker process: {log.worker_error}")
-        own.stack = log.worker_traceback
-        return _from_text(ended, log.worker_error, own) or own
-    description = (loader and loader[2]) or log.fatal
-    name = _SIGNAL_NAMES.get(description.strip())
-    kind = (
-        "a data-loader worker"
-        if loader or "/dataloader.py" in log.traceback
-        else "a worker process"
-    )
-    if ended.oom_killed and name in (None, "SIGKILL"):
-        found = failure(
-            ended, "out_of_memory", f"the out-of-memory killer killed {kind}", "SIGKILL"
-        )
+        raised = failure(ended, "exception", f"in a worker process: {log.worker_error}")
+        raised.stack = log.worker_traceback
+        return _from_text(ended, log.worker_error, otherwise=raised) or raised
+
+    description = loader["signal"] if loader and loader["signal"] else log.fatal
+    signal_name = _SIGNALS_BY_DESCRIPTION.get(description.strip())
+    is_loader = loader or "/dataloader.py" in log.traceback
+    worker = "a data-loader worker" if is_loader else "a worker process"
+    if ended.oom_killed and signal_name in (None, "SIGKILL"):
+        message = f"the out-of-memory killer killed {worker}"
+        found = failure(ended, "out_of_memory", message, "SIGKILL")
+    elif signal_name:
+        found = failure(ended, "signal", f"{worker} of the rank died of {signal_name}", signal_name)
     else:
-        found = failure(
-            ended, "signal", f"{kind} of the rank died" + f" of {name}" * bool(name), name
-        )
-    found.stack = found.stack or raised.stack  # the worker's own, if it left one
+        found = failure(ended, "signal", f"{worker} of the rank died")
+    found.stack = log.dump or log.traceback  # the dump is the worker's own, if it left one
     return found
 
 
 def _from_text(ended: Ended, text: str, otherwise: Failure) -> Failure | None:
-    """Sort an error of CUDA, NCCL or gloo by its text."""
-    is_victim = FROM_A_COLLECTIVE.search(text) and _PEER_IS_GONE.search(text)
-    for cause, pattern in _TEXTS if is_victim else _TEXTS + _CATCH_ALLS:
-        if line := next((line for line in text.split("\n") if pattern.search(line)), None):
-            found = failure(ended, cause, line.strip(), otherwise.signal)
-            found.stack, found.broken_host = otherwise.stack, pattern is _BROKEN_HARDWARE
-            if cause == "out_of_memory" and "CUDA" in line:
-                found.code = "gpu_memory"
-            return found
-    return None if is_victim else otherwise
+    """Return the failure that the text shows, None if it shows a lost peer, or else `otherwise`."""
+    if known := error_texts.classify(text):
+        return _from_known_error(ended, known, otherwise)
+    return None if error_texts.is_lost_peer(text) else otherwise
+
+
+def _from_known_error(ended: Ended, known: error_texts.KnownError, general: Failure) -> Failure:
+    """Return a more exact failure than `general`, with that one's signal and stack."""
+    found = failure(ended, known.cause, known.line, general.signal)
+    found.stack, found.broken_host = general.stack, known.broken_host
+    found.code = known.code or found.code
+    return found
 
 
 def _signal_name(code: int) -> str | None:

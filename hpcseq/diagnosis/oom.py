@@ -21,8 +21,7 @@ class OomDetector:
             self._recent.append(count)
 
     def has_killed(self) -> bool:
-        """Whether it has struck in the last moments."""
-        self.sample()
+        """Return whether the count has risen within the last few samples."""
         return len(set(self._recent)) > 1
 
 

@@ -275,7 +275,8 @@ def test_a_sigkill_is_out_of_memory_only_with_the_kernels_word(ended, tmp_path, 
     for name, text in [("proc/self/cgroup", cgroup), (counter, "oom_kill_disable 0\noom_kill 4\n")]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    watch = OomDetector(tmp_path)
-    assert blame([ended(0, -9, oom_killed=watch.has_killed())]).cause == "signal"
+    detector = OomDetector(tmp_path)
+    assert blame([ended(0, -9, oom_killed=detector.has_killed())]).cause == "signal"
     (tmp_path / counter).write_text("oom_kill 5\n")
-    assert blame([ended(0, -9, oom_killed=watch.has_killed())]).cause == "out_of_memory"
+    detector.sample()
+    assert blame([ended(0, -9, oom_killed=detector.has_killed())]).cause == "out_of_memory"

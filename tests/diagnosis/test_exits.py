@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from hpcseq.diagnosis import exits, log_parser
 from hpcseq.diagnosis.blame import blame
+from hpcseq.diagnosis.shell_scripts import ShellScript
 from hpcseq.ipc.messages import Ended
 from hpcseq.ipc.rank_end import ParsedLog
 from tests.harness import REPOSITORY, python
@@ -62,19 +63,19 @@ def end_of(tmp_path):
 
     def run(script):
         (tmp_path / "job.sh").write_text(script)
-        with (tmp_path / "log").open("w") as log:
+        with (tmp_path / "log").open("w") as output:
             shell = subprocess.Popen(
                 ["env", "--default-signal", "bash", "job.sh"],
                 cwd=tmp_path,
                 env=variables,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=output,
                 start_new_session=True,
             )
-        code, words = shell.wait(), log_parser.read(tmp_path / "log")
-        pythons = exits.read(tmp_path, shell.pid, running=())
-        found = exits.interpret(code, pythons, words, time.monotonic(), script)
-        failure = blame([Ended(0, "n0", found.code, log=words, exit=found)])
+        code, log = shell.wait(), log_parser.read(tmp_path / "log")
+        pythons = exits.read_records(tmp_path, shell.pid, running=())
+        found = exits.interpret(code, pythons, log, time.monotonic(), ShellScript(script))
+        failure = blame([Ended(0, "n0", found.code, log=log, exit=found)])
         return failure and f"{failure.cause}: {failure.message}", list(found.warnings)
 
     return run
@@ -212,20 +213,20 @@ def test_a_handled_traceback_is_not_blamed_for_what_follows(end_of, script, expe
 def test_the_script_of_a_command_is_found(tmp_path, command, text):
     (tmp_path / "job.sh").write_text("#!/bin/sh\ntrue")
     (tmp_path / "data").write_bytes(b"\xff")
-    assert exits.script_of(command.split(), str(tmp_path)) == text
+    assert ShellScript.of_command(command.split(), str(tmp_path)).text == text
 
 
 def test_a_later_loop_makes_up_for_one_that_was_killed():
-    killed = exits.Python(2, ["train.py"], 0, ["python3"], nested=True, trains=True)
-    again = replace(killed, words=["train.py", "--resume"], began=1, ended=2, status=0)
-    assert exits.interpret(0, [killed], ParsedLog(), 2).code == -signal.SIGKILL
-    assert exits.interpret(0, [killed, again], ParsedLog(), 2).code == 0
+    killed = exits.PythonRecord(2, ["train.py"], 0, ["python3"], nested=True, trains=True)
+    again = replace(killed, argv=["train.py", "--resume"], began=1, ended=2, status=0)
+    assert exits.interpret(0, [killed], ParsedLog(), 2, ShellScript()).code == -signal.SIGKILL
+    assert exits.interpret(0, [killed, again], ParsedLog(), 2, ShellScript()).code == 0
 
 
 def test_a_loop_that_ran_beside_a_failed_one_does_not_make_up_for_it():
-    failed = exits.Python(2, ["train.py"], 0, ["bash"], trains=True, ended=2, status=3)
+    failed = exits.PythonRecord(2, ["train.py"], 0, ["bash"], trains=True, ended=2, status=3)
     peer = replace(failed, began=1, status=0)
-    assert exits.interpret(0, [failed, peer], ParsedLog(), 2).code == 3
+    assert exits.interpret(0, [failed, peer], ParsedLog(), 2, ShellScript()).code == 3
 
 
 def test_only_an_uncaught_exception_sets_a_deadline_for_the_exit(user):

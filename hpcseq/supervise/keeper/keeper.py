@@ -27,7 +27,7 @@ class Keeper:
         self._link: messages.Link[messages.KeeperOrder]
         self._rank: RankProcess | None = None
         self._orders: asyncio.Queue[messages.Stop | messages.Save | messages.Kill] = asyncio.Queue()
-        self._starter = Starter(Placement(*task), config)
+        self._starter = Starter(task.run, config)
         self._of_prefix: list[CheckResult] | None = None
         self._early_signals: list[str] = []  # from before the connection
         for signum in KEEPER_SIGNALS:

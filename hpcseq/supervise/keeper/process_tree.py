@@ -68,8 +68,8 @@ class ProcessTree:
                         return process
         return None
 
-    def has_survivors(self) -> bool:
-        """Whether any outlives the leader. It reaps those who have died as our orphans."""
+    def reap(self) -> bool:
+        """Reap the processes that have died as our orphans, and return whether any is left."""
         found = False
         for process in self._members():
             with suppress(psutil.Error, ChildProcessError):
@@ -88,12 +88,12 @@ class ProcessTree:
     async def end(self) -> None:
         """Once the leader is dead, see to the rest."""
         self.kill_group()
-        while self.has_survivors():
+        while self.reap():
             _send(signal.SIGKILL, self._members())
             await asyncio.sleep(_POLL_S)
-        self.dismiss_guard()
+        self.close()
 
-    def dismiss_guard(self) -> None:
+    def close(self) -> None:
         for shell in (self._guard, self._canary):
             shell.kill()
             shell.communicate()

@@ -1,4 +1,4 @@
-"""One rank's process: its start, its signs of life and its end."""
+"""One rank's process in one attempt: starting it, watching it, ending it, and reading its end."""
 
 import asyncio
 import os
@@ -12,133 +12,133 @@ import psutil
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis import exits, flight_recorder, log_parser
 from hpcseq.diagnosis.oom import OomDetector
-from hpcseq.ipc import messages, rank_state, variables
-from hpcseq.ipc.heartbeat import EmergencySaveState, Heartbeat, Phase, SharedMemoryFolder
-from hpcseq.ipc.rank_end import ParsedLog
+from hpcseq.diagnosis.shell_scripts import ShellScript
+from hpcseq.ipc import messages, variables
+from hpcseq.ipc.heartbeat import Phase
+from hpcseq.ipc.rank_end import Exit, ParsedLog
 from hpcseq.runs import unwritable
 from hpcseq.supervise.clock import TICK_S, AwakeClock
+from hpcseq.supervise.keeper.channels import RankChannels
 from hpcseq.supervise.keeper.process_tree import ProcessTree
 from hpcseq.supervise.keeper.starter import Starter
 from hpcseq.supervise.placement import Placement
 
 _SIGNAL_SKEW_S = 0.5  # between Slurm's signal to a rank and the same signal to its keeper
 _NODE_SKEW_S = 2  # between Slurm's signal to one node and the same signal to another
-_DUMP_S = 5
-_LOOK_FOR_PYTHON_EVERY = 10  # beats: under a wrapper that means reading every process's record
-_POLL_S, _SAVING_POLL_S = 0.1, 0.002
-_ANSWER_S = 2  # native code may hold the interpreter's lock for ever
+_STACK_DUMP_S = 5
+_LOOK_FOR_PYTHON_EVERY = 10  # beats: under a wrapper, looking reads every process's record
+_POLL_S = 0.1
 
 
 class RankProcess:
+    """The keeper calls `start` and then `wait`, and the other methods while that waits."""
+
     def __init__(
         self, placement: Placement, config: Config, start: messages.Start, starter: Starter
     ) -> None:
-        self.is_stopping = asyncio.Event()
-        self._placement, self._config, self._start, self._starter = (
-            placement,
-            config,
-            start,
-            starter,
-        )
+        self._placement, self._config, self._starter = placement, config, starter
+        self._attempt = start.attempt
         self._log = placement.run.log_file(start.attempt, placement.rank)
         self._oom = OomDetector()
-        self._has_own_limit = config.restart.hang_after is not None
-        self._output_bytes = self._beats = 0
-        self._python: psutil.Process | None = None
-        self._has_exited = self._killed = self._must_end = False
-        self._was_stopped = self._was_aborted = False
+        self._channels = RankChannels(placement.rank, placement.run.staging_dir(start.attempt))
+        self._heartbeat = self._channels.heartbeat
+        self._tree = ProcessTree(self._channels.folder.dir, starter.fork_server_pid)
 
-        self._scratch = SharedMemoryFolder.create()
-        self._heartbeat = Heartbeat.open(self._scratch.heartbeat)
-        self._tree = ProcessTree(self._scratch.dir, starter.fork_server_pid)
+        self._python: psutil.Process | None = None  # the interpreter, perhaps under a wrapper
+        self._beats_sent = 0
+        self._output_bytes = 0
+        self.is_stopping = asyncio.Event()  # the rank was asked to stop, or the job was signalled
+        self._has_exited = False
+        self._kill_ordered = False
+        self._killed = False  # the order came before the rank had exited
+        self._was_stopped = False  # by SIGSTOP, when the order came
+        self._was_aborted = False  # for a dump of its stacks
 
     async def start(self, env: dict[str, str], warnings: list[str]) -> None:
-        env = env | {variables.SHARED_MEMORY: str(self._scratch.dir)}
-        if (signum := self._config.restart.stop_signum) != signal.SIGTERM:
-            env[variables.STOP_SIGNAL] = str(signum.value)  # for `startup/hpcseq_shield.py`
+        """Start the rank, with the warnings as its log's first lines. Raise OSError on failure."""
+        env = env | {variables.SHARED_MEMORY: str(self._channels.folder.dir)}
+        stop_signal = self._config.restart.stop_signum
+        if stop_signal != signal.SIGTERM:
+            env[variables.STOP_SIGNAL] = str(stop_signal.value)
         first_lines = "".join(f"hpcseq: warning: {text}\n" for text in warnings)
         try:
             await asyncio.to_thread(unwritable.retry, lambda: self._log.write_text(first_lines))
             self.pid = await self._starter.start(env, self._log)
         except OSError:
-            self._tree.dismiss_guard()
+            self._tree.close()
             raise
         self._tree.adopt(self.pid)
 
+    # Watching it
+
     def beat(self) -> messages.Beat:
+        """Sample the rank's signs of life for the coordinator. Call it once a tick."""
         self._oom.sample()
         knows_python = self._python and self._python.is_running()
-        if not knows_python and self._beats % _LOOK_FOR_PYTHON_EVERY == 0:
+        if not knows_python and self._beats_sent % _LOOK_FOR_PYTHON_EVERY == 0:
             self._python = self._tree.interpreter()
-        self._beats += 1
+        self._beats_sent += 1
         return messages.Beat(
-            Phase(self._heartbeat.phase),
-            self._heartbeat.beats,
-            self._output_bytes,
-            self._is_stopped(),
-            self._heartbeat.save_s,
-            self._heartbeat.waiting_s,
+            phase=Phase(self._heartbeat.phase),
+            beats=self._heartbeat.beats,
+            output_bytes=self._output_bytes,
+            stopped=self._is_stopped(),
+            save_s=self._heartbeat.save_s,
+            waiting_s=self._heartbeat.waiting_s,
         )
 
     async def watch_output(self) -> None:
-        """Measure the log where it is a sign of life. Apart from the beat, since NFS may stall."""
+        """Measure the log while it counts as a sign of life. `beat` cannot, since NFS may stall."""
+        if self._config.restart.hang_after is None:
+            interval_s, ignored_in = 20 * TICK_S, Phase.SILENT
+        else:  # the user's limit counts steps where there are any, and output only otherwise
+            interval_s, ignored_in = TICK_S, Phase.STEPPING
         while True:
             beats = self._heartbeat.beats
-            await asyncio.sleep(TICK_S if self._has_own_limit else 20 * TICK_S)
-            # A user's own limit counts steps where there are any, and output only otherwise.
-            ignored_in = Phase.STEPPING if self._has_own_limit else Phase.SILENT
+            await asyncio.sleep(interval_s)
             if self._heartbeat.beats == beats and self._heartbeat.phase != ignored_in:
                 with suppress(OSError):
                     self._output_bytes = (await asyncio.to_thread(self._log.stat)).st_size
 
+    def _is_stopped(self) -> bool:
+        """Return whether SIGSTOP has stopped the rank or its interpreter."""
+        with suppress(psutil.Error):
+            watched = filter(None, (psutil.Process(self.pid), self._python))
+            return any(process.status() == psutil.STATUS_STOPPED for process in watched)
+        return False
+
+    # Ending it
+
     async def request_stop(self, after_signal: bool) -> None:
-        """Ask the program to save and exit. Many take a second signal as an order to die."""
+        """Ask the program to save and exit. `after_signal` says that some keeper was signalled.
+
+        The program is signalled once at most, since many take a second signal as an order to die.
+        """
         self.is_stopping.set()
         self._heartbeat.stop = True
-        if Phase(self._heartbeat.phase).in_loop:
+        if Phase(self._heartbeat.phase).in_loop:  # the loop reads that flag
             return
         signum, clock = self._config.restart.stop_signum, AwakeClock()
-        if after_signal and signum == signal.SIGTERM and not self._config.cluster.is_local:
+        allocation = self._placement.allocation
+        if after_signal and signum == signal.SIGTERM and allocation.signals_every_process:
+            # The scheduler's own SIGTERM may still be on its way to this node.
             while not self._tree.has_received(signum) and clock.now() < _NODE_SKEW_S:
                 await asyncio.sleep(_POLL_S)
         if not self._tree.has_received(signum):
             self._tree.ask_to_stop(signum)
 
     async def dump_collectives(self) -> None:
+        """Have the rank dump its flight recorders, unless SIGSTOP keeps it from answering."""
         if not self._is_stopped():
-            await flight_recorder.request_dumps(self._scratch)
+            await self._channels.dump_flight_recorders()
 
     async def let_save(self) -> None:
-        """Raise the alarm, and wait until the rank has saved what it can, or for the deadline."""
-        heartbeat, clock = self._heartbeat, AwakeClock()
-        if heartbeat.emergency_save == EmergencySaveState.ARMED:
-            with (
-                suppress(OSError),
-                self._scratch.emergency_save_fifo.open("r+b", buffering=0) as bell,
-            ):
-                bell.write(b"!")
-        while (
-            heartbeat.emergency_save == EmergencySaveState.ARMED
-            and clock.now() < _ANSWER_S
-            and not self._is_stopped()
-        ):
-            await asyncio.sleep(_SAVING_POLL_S)
-        if heartbeat.emergency_save == EmergencySaveState.ARMED:
-            await self._publish_rank_state()
-        while (
-            heartbeat.emergency_save == EmergencySaveState.RUNNING
-            and clock.now() < self._config.checkpoint.deadline_s
-        ):
-            await asyncio.sleep(min(TICK_S, _SAVING_POLL_S + clock.now() / 50))
-
-    async def _publish_rank_state(self) -> None:
-        staging = self._placement.run.staging_dir(self._start.attempt)
-        await asyncio.to_thread(
-            rank_state.publish, self._scratch.rank_state, staging, self._placement.rank
-        )
+        """Let the rank save what it can without its peers, until `checkpoint.deadline`."""
+        await self._channels.emergency_save(self._config.checkpoint.deadline_s, self._is_stopped)
 
     async def kill(self, dump_stack: bool) -> None:
-        self._must_end = True
+        """Kill the rank. With `dump_stack`, first have its Python print its stacks to the log."""
+        self._kill_ordered = True
         self._killed = not self._has_exited
         if dump_stack and (python := self._tree.interpreter()):
             self._was_stopped = self._is_stopped()
@@ -148,45 +148,38 @@ class RankProcess:
                 python.send_signal(signal.SIGABRT)  # faulthandler prints every thread's stack
                 self._was_aborted = True
                 python.send_signal(signal.SIGCONT)
-                await asyncio.sleep(_DUMP_S)  # cut short by the rank's end
+                await asyncio.sleep(_STACK_DUMP_S)  # cancelled as soon as the rank has ended
         self._tree.kill_group()
 
+    # Reading its end
+
     async def wait(self) -> messages.Ended:
-        """Wait for the rank's end, leave nothing of it running, and say how it ended."""
+        """Wait for the rank's end, leave nothing of it running, and return how it ended."""
         _, status, usage = await asyncio.to_thread(os.wait4, self.pid, 0)
         code, self._has_exited = os.waitstatus_to_exitcode(status), True
-        if self._heartbeat.emergency_save:
-            await self._publish_rank_state()
+        if self._heartbeat.emergency_save:  # it died before it had finished one
+            await self._channels.publish_rank_state()
         if self._was_aborted:  # whatever a wrapper script made of that
             code = -signal.SIGABRT
+        self._oom.sample()
         oom_killed = self._oom.has_killed()
-        if code in (-signal.SIGTERM, 128 + signal.SIGTERM):
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self.is_stopping.wait(), _SIGNAL_SKEW_S)
-        # A wrapper script dies of the stop signal at once, while its program is still saving.
-        while self.is_stopping.is_set() and not self._must_end and self._tree.has_survivors():
-            await asyncio.sleep(_POLL_S)
-        pythons = exits.read(self._scratch.dir, self.pid, self._tree.running_pids())
+        await self._let_survivors_save(code)
+
+        pythons = exits.read_records(self._channels.folder.dir, self.pid, self._tree.running_pids())
         ended_at = time.monotonic()
         await self._tree.end()
-        log = await asyncio.to_thread(self._parsed_log)
-        if self._killed and code:
-            exit = exits.after_kill(code, pythons)
-        else:
-            is_wrapped = any(python.parents for python in pythons)
-            script = await asyncio.to_thread(self._script) if is_wrapped else ""
-            exit = exits.interpret(code, pythons, log, ended_at, script)
-        code = exit.code
+        log = await asyncio.to_thread(self._parse_log)
+        exit = await self._interpret(code, pythons, log, ended_at)
+
         phase = Phase(self._heartbeat.phase)
         has_steps = phase >= Phase.FIRST_STEP
         return messages.Ended(
             self._placement.rank,
             self._placement.allocation.host(),
-            code,
-            # It may have been dying of its own when the order came.
-            killed=self._killed and code != 0,
+            exit.code,
+            killed=self._killed and exit.code != 0,  # it may have been finishing at the order
             stopped=self._was_stopped,
-            followed=has_steps and code == 128 + signal.SIGTERM and not self._heartbeat.stop,
+            followed=has_steps and exit.code == 128 + signal.SIGTERM and not self._heartbeat.stop,
             exit=exit if pythons else None,
             oom_killed=oom_killed,
             phase=phase,
@@ -196,18 +189,30 @@ class RankProcess:
             log=log,
         )
 
-    def _script(self) -> str:
-        identity = self._placement.run.identity
-        return exits.script_of(identity.command, identity.cwd)
+    async def _let_survivors_save(self, code: int) -> None:
+        """Wait for a program that still saves after its wrapper has died of the stop signal."""
+        if code in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self.is_stopping.wait(), _SIGNAL_SKEW_S)
+        while self.is_stopping.is_set() and not self._kill_ordered and self._tree.reap():
+            await asyncio.sleep(_POLL_S)
 
-    def _parsed_log(self) -> ParsedLog:
+    def _parse_log(self) -> ParsedLog:
         run = self._placement.run
         log = log_parser.read(self._log, run.identity.cwd)
-        log.collectives = flight_recorder.progress(run, self._start.attempt, self._placement.rank)
+        log.collectives = flight_recorder.progress(run, self._attempt, self._placement.rank)
         return log
 
-    def _is_stopped(self) -> bool:
-        with suppress(psutil.Error):
-            watched = filter(None, (psutil.Process(self.pid), self._python))
-            return any(process.status() == psutil.STATUS_STOPPED for process in watched)
-        return False
+    async def _interpret(
+        self, code: int, pythons: list[exits.PythonRecord], log: ParsedLog, ended_at: float
+    ) -> Exit:
+        if self._killed and code:
+            return exits.after_kill(code, pythons)
+        script = ShellScript()
+        if any(python.parents for python in pythons):
+            script = await asyncio.to_thread(self._read_script)
+        return exits.interpret(code, pythons, log, ended_at, script)
+
+    def _read_script(self) -> ShellScript:
+        identity = self._placement.run.identity
+        return ShellScript.of_command(identity.command, identity.cwd)
