@@ -36,7 +36,7 @@ def upkeep():
             print(
                 f"keeper {number}: {keeper.memory_info().rss / 1e6:.1f} MB, {share:.2%} of a core"
             )
-        [standby] = (each for each in keepers[1].children() if each.name() == "hpcseq-standby")
+        [standby] = (each for each in keepers[1].children() if each.name() == "hpcseq-forksrv")
         memory = standby.memory_full_info()
         print(f"standby: {memory.uss / 1e6:.0f} MB of its own, {memory.rss / 1e6:.0f} MB resident")
 

@@ -1,4 +1,4 @@
-"""Side effects of an import that a fork would not reproduce.
+"""Detecting the side effects of an import that a fork would not reproduce.
 
 A fork shares its parent's open files and temporary folders with every other fork, and gets new
 seeds for the global random generators. So a library that touches these must be imported cold.
@@ -17,12 +17,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import hpcseq_internals as internals
+
 _MAX_DRAWS = 500
 _unseeded: "weakref.WeakSet[random.Random]" = weakref.WeakSet()
 
 
-class Watch:
-    """Begins as it is made, before an import.
+class SideEffectCheck:
+    """Watches one import. Create it before the import, and call `end` after it.
 
     Once the program has run it may have set a seed, and then drawing a number is an effect too.
     """
@@ -33,16 +35,19 @@ class Watch:
         self._watches_files = module.partition(".")[0] != "torch"
         self._states, self._files = _random_states(), _open_files()
         self._temporary_names: list[str] = []
-        tempfile._name_sequence = _RecordedNames(self._temporary_names)  # type: ignore[attr-defined]
+        internals.set_temporary_names(_RecordedNames(self._temporary_names))
 
     def end(self) -> bool:
-        """Return whether the import had such a side effect."""
-        tempfile._name_sequence = None  # type: ignore[attr-defined]
+        """Stop watching, and return whether the import had such a side effect."""
+        internals.set_temporary_names(None)
         states = _random_states()
         if self._may_draw and _follows_from(self._states["random"], states["random"]):
             del states["random"]  # Lightning draws, for one
         for name, state in states.items():
-            if state != self._states[name] if name in self._states else _was_seeded(name):
+            if name in self._states:
+                if state != self._states[name]:
+                    return True
+            elif _was_seeded(name):
                 return True
         return self._watches_files and (
             bool(_open_files() - self._files) or _is_any_left(self._temporary_names)
@@ -56,7 +61,10 @@ def noting_unseeded_generators() -> Iterator[None]:
 
     def noting(self: random.Random, a: Any = None, version: int = 2) -> None:
         with suppress(TypeError):  # a subclass may be unhashable
-            (_unseeded.add if a is None else _unseeded.discard)(self)
+            if a is None:
+                _unseeded.add(self)
+            else:
+                _unseeded.discard(self)
         seed(self, a, version)
 
     random.Random.seed = noting  # type: ignore[method-assign]
@@ -67,10 +75,10 @@ def noting_unseeded_generators() -> Iterator[None]:
 
 
 def has_made_unseeded_numpy_generator() -> bool:
-    """Look among the objects made since the last `gc.freeze`. Such a one cannot be reseeded."""
+    """Return whether one was made since the last `gc.freeze`. A fork could not reseed it."""
     if not (numpy_random := sys.modules.get("numpy.random")):
         return False
-    kind, global_one = numpy_random.SeedSequence, _numpy_seed_sequence()
+    kind, global_one = numpy_random.SeedSequence, internals.global_seed_sequence()
     return any(
         isinstance(each.entropy, int) and each.entropy >= 2**64  # the system gives 128 bits
         for each in gc.get_objects()
@@ -80,7 +88,7 @@ def has_made_unseeded_numpy_generator() -> bool:
 
 def reseed() -> None:
     """In a fork, give new seeds to the generators that a cold start would seed from the system."""
-    for generator in _unseeded:  # Python sees to its global one
+    for generator in _unseeded:  # Python reseeds its global one by itself
         random.Random.seed(generator)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
@@ -90,7 +98,7 @@ def reseed() -> None:
 
 def _random_states() -> dict[str, object]:
     states: dict[str, object] = {"random": random.getstate()}
-    with suppress(KeyError, AttributeError):  # not imported, or not yet to its end
+    with suppress(KeyError, AttributeError):  # not imported, or still being imported
         state = sys.modules["numpy.random"].get_state(legacy=False)
         states["numpy"] = pickle.dumps(state)
     with suppress(KeyError, AttributeError):
@@ -101,7 +109,7 @@ def _random_states() -> dict[str, object]:
 
 
 def _follows_from(before: Any, after: Any) -> bool:
-    """Whether a few hundred draws lead from one state of Python's generator to the other."""
+    """Return whether a few hundred draws lead from one state of Python's generator to the other."""
     replay = random.Random(0)
     replay.setstate(before)
     for _ in range(_MAX_DRAWS):
@@ -112,20 +120,17 @@ def _follows_from(before: Any, after: Any) -> bool:
 
 
 def _was_seeded(library: str) -> bool:
-    """For a generator that came into being during the import, and so has no earlier state."""
+    """Return whether the import seeded a global generator that did not exist before it."""
     if library == "torch":
         return bool(sys.modules["torch"].initial_seed() < 2**32)  # the system gives 53 bits or more
-    return _numpy_seed_sequence() is None  # which `numpy.random.seed` discards
-
-
-def _numpy_seed_sequence() -> object:
-    with suppress(AttributeError):
-        return sys.modules["numpy.random"].mtrand._rand._bit_generator._seed_seq
-    return None
+    return internals.global_seed_sequence() is None
 
 
 def _open_files() -> set[tuple[int, int]]:
-    """Files, sockets and pipes. A device such as /dev/null has no offset to share."""
+    """Return the descriptor and inode of each open file, socket and pipe.
+
+    A device such as /dev/null has no offset to share, and is left out.
+    """
     found = set()
     for descriptor in (int(path.name) for path in Path("/proc/self/fd").iterdir()):
         with suppress(OSError):  # the listing's own is closed by now
@@ -135,7 +140,7 @@ def _open_files() -> set[tuple[int, int]]:
 
 
 class _RecordedNames:
-    """Stands in for tempfile's source of random names."""
+    """Replaces `tempfile`'s source of random names, and lists those that it gives out."""
 
     def __init__(self, names: list[str]) -> None:
         self._names = names

@@ -1,4 +1,4 @@
-"""Records how this Python ends, for `diagnosis/exits.py` to read.
+"""Recording how this Python ends, for its keeper to read with `hpcseq/diagnosis/exits.py`.
 
 An exit status does not say enough. A shell script may drop it, a crash at shutdown replaces it,
 and it does not tell an uncaught exception from one that was only logged.
@@ -22,18 +22,23 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-EXIT_WITHIN_S = 30
+import hpcseq_internals as internals
+
+EXIT_WITHIN_S = 30  # of an uncaught exception, whatever the program's threads do
 _VARIABLE = "HPCSEQ_IN_PYTHON"
 _MAX_ERROR = 2000
 _MAIN_MODULE = ("<module>", "__main__")
 
-# Set before the standby notes the environment, so that it does not count as the program's change.
-is_nested = _VARIABLE in os.environ
+is_nested = _VARIABLE in os.environ  # another Python of the rank started this one
+# Set before the fork server notes the environment, or it would count as the program's change.
 os.environ[_VARIABLE] = "1"
 
 
 class Record:
-    """A JSON file in the rank's shared-memory folder. Forks inherit this object and leave it be."""
+    """A JSON file in the rank's shared-memory folder, whose fields `exits.PythonRecord` describes.
+
+    A fork inherits this object, and writes nothing through it.
+    """
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -49,7 +54,7 @@ class Record:
                 self._trace_sigterm()
 
     def note_training(self) -> None:
-        """Say that this process runs the training loop, whoever started it."""
+        """Note that this process runs the training loop, whoever started it. `Loop` calls this."""
         if not self._facts:
             self._begin(is_nested)
         self.note(trains=True)
@@ -66,8 +71,8 @@ class Record:
         parents = _parents()
         # A shell starts `command &` with SIGQUIT ignored.
         is_background = signal.getsignal(signal.SIGQUIT) == signal.SIG_IGN
-        words = getattr(sys, "orig_argv", [])
-        name = words[-len(sys.argv)] if words and sys.argv[0] == "-m" else sys.argv[0]
+        argv = getattr(sys, "orig_argv", [])
+        name = argv[-len(sys.argv)] if argv and sys.argv[0] == "-m" else sys.argv[0]
         self._facts = {"pid": self._pid}
         self.note(
             words=[ascii(word)[1:-1] for word in (Path(name).name, *sys.argv[1:])],
@@ -79,7 +84,7 @@ class Record:
         )
 
     def _trace_sigterm(self) -> None:
-        """Leave a trace of `kill $!` or of `timeout`, and die of it as before."""
+        """Leave a trace of `kill $!` or of `timeout`, and still die of it."""
 
         def forget() -> None:
             if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -91,11 +96,11 @@ class Record:
             os.register_at_fork(after_in_child=forget)
 
 
-class ExitWatch:
-    """Learns the status that Python is about to exit with, which it tells no hook."""
+class ExitHooks:
+    """Works out the status that Python is about to exit with, which Python itself tells no hook."""
 
     def __init__(self) -> None:
-        self._main: FrameType | None = None
+        self._main: FrameType | None = None  # the program's outermost frame
         self._asked: dict[str, Any] = {}  # what the last `sys.exit` said
         self._asked_under: FrameType | None = None  # the `__main__` module's frame at that call
 
@@ -106,24 +111,24 @@ class ExitWatch:
         for name in ("execv", "execve"):
             _call_before(os, name, lambda *_, **__: record.note(replaced=True))
         _call_before(sys, "excepthook", self._on_excepthook)
-        # The interpreter calls this once the main module has ended, before any `atexit` function.
-        join_threads = threading._shutdown  # type: ignore[attr-defined]
-        threading._shutdown = lambda: self._shut_down(join_threads)  # type: ignore[attr-defined]
+        internals.wrap_shutdown(self._shut_down)
         if not sys.getprofile():
             sys.setprofile(self._find_main)
 
     def _find_main(self, frame: FrameType, *_: object) -> None:
-        if not frame.f_back and frame.f_code.co_name in ("<module>", "_run_module_as_main"):
+        """Note the program's outermost frame. This is the profiler until that frame begins."""
+        if internals.is_outermost_frame_of_program(frame):
             self._main = frame
             sys.setprofile(None)
 
     def _on_exit(self, code: object = None) -> None:
         if threading.current_thread() is threading.main_thread():
             is_text = not (code is None or isinstance(code, int))
+            caller = internals.get_frame(2).f_globals.get("__name__")
             self._asked = {
                 "status": code % 256 if isinstance(code, int) else int(is_text),
-                "error": _described(sys.exc_info()[1]),
-                "gave_reason": is_text or sys._getframe(2).f_globals.get("__name__") == "argparse",
+                "error": _describe(sys.exc_info()[1]),
+                "gave_reason": is_text or caller == "argparse",
             }
             self._asked_under = _frame_of_main_module()
 
@@ -133,12 +138,13 @@ class ExitWatch:
             signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def _uncaught(self) -> BaseException | None:
-        """The exception that ended the main module. Programs print handled ones the same way."""
+        """Return the exception that ended the main module, and none that it only printed."""
         traceback = getattr(sys, "last_traceback", None)
         has_left_main = not self._main or (traceback and traceback.tb_frame is self._main)
         return getattr(sys, "last_value", None) if has_left_main else None
 
     def _outcome(self) -> dict[str, Any]:
+        """Return what is known of an exit without an uncaught exception, for the record."""
         if _last_instruction(self._main)[0].startswith("RETURN_"):
             return {"status": 0}
         if sys.getprofile() == self._find_main and sys.argv[0] not in ("", "-"):
@@ -152,7 +158,7 @@ class ExitWatch:
             if error := self._uncaught():
                 nowhere = os.open(os.devnull, os.O_WRONLY)  # a thread may never end
                 faulthandler.dump_traceback_later(EXIT_WITHIN_S, exit=True, file=nowhere)
-                record.note(ended=time.monotonic(), status=1, error=_described(error), raised=True)
+                record.note(ended=time.monotonic(), status=1, error=_describe(error), raised=True)
             facts = self._outcome()
             # These would keep the program's objects from being finalized.
             self._main = self._asked_under = None
@@ -163,10 +169,11 @@ class ExitWatch:
 
 
 def _on_hard_exit(status: int) -> None:
-    record.note(ended=time.monotonic(), status=status % 256, error=_described(sys.exc_info()[1]))
+    record.note(ended=time.monotonic(), status=status % 256, error=_describe(sys.exc_info()[1]))
 
 
 def _call_before(module: Any, name: str, hook: Callable[..., None]) -> None:
+    """Replace a module's function with one that first calls `hook` with the same arguments."""
     original = getattr(module, name)
 
     class Hooked:
@@ -186,7 +193,7 @@ def _call_before(module: Any, name: str, hook: Callable[..., None]) -> None:
 
 
 def _frame_of_main_module() -> FrameType | None:
-    frame = sys._getframe().f_back
+    frame: FrameType | None = internals.get_frame().f_back
     while frame and (frame.f_code.co_name, frame.f_globals.get("__name__")) != _MAIN_MODULE:
         frame = frame.f_back
     return frame
@@ -202,7 +209,7 @@ def _last_instruction(frame: FrameType | None) -> tuple[str, int]:
     return opcode.opname[operation], argument
 
 
-def _described(error: BaseException | None) -> str:
+def _describe(error: BaseException | None) -> str:
     if error is None:
         return ""
     text = type(error).__name__
@@ -212,13 +219,13 @@ def _described(error: BaseException | None) -> str:
 
 
 def _has_children() -> bool:
-    """Whether `multiprocessing` has yet to wait for some, which may be doing the work."""
+    """Return whether `multiprocessing` has yet to wait for children, which may do the work."""
     module = sys.modules.get("multiprocessing.process")
     return bool(module and any(not child.daemon for child in module.active_children()))
 
 
 def _parents() -> list[str]:
-    """The names of the programs between this process and its keeper, the nearest first."""
+    """Return the names of the programs between this process and its keeper, the nearest first."""
     names, pid = [], os.getppid()
     with suppress(OSError):
         while pid and os.getsid(pid) == os.getsid(0):
@@ -230,7 +237,7 @@ def _parents() -> list[str]:
 
 
 def _is_piped() -> bool:
-    """Whether its output goes into a pipe that is not its parent's too."""
+    """Return whether this process's output goes into a pipe that is not its parent's too."""
     with suppress(OSError):
         own, parents = os.fstat(1), Path(f"/proc/{os.getppid()}/fd/1").stat()
         return stat.S_ISFIFO(own.st_mode) and not os.path.samestat(own, parents)
@@ -241,8 +248,8 @@ record: Record
 
 
 def begin() -> None:
-    """Call it last before the program starts, in the process that will run it."""
+    """Start recording. Call it just before the program starts, in the process that will run it."""
     global record
     record = Record()
     record.open()
-    ExitWatch().install()
+    ExitHooks().install()

@@ -1,7 +1,12 @@
-"""The standby: a copy of the rank's interpreter, held before the first line of its program.
+"""The fork server: a copy of the rank's Python, held before the first line of its program.
 
-All of this runs within `sitecustomize`. A new rank is a fork that returns from there, so Python
-itself goes on to set up `__main__` and run the program, as in any start.
+It imports the program's libraries ahead of time, so that a restarted rank need not. All of this
+runs within `sitecustomize`. A new rank is a fork that returns from there, so Python itself then
+sets up `__main__` and runs the program, as in any start.
+
+The first rank makes its leading imports and forks the server off. If an import turns out to be
+unsafe to fork, the server starts over: it executes Python anew, and skips that import.
+`hpcseq/supervise/keeper/starter.py` is the keeper's end.
 """
 
 import builtins
@@ -18,53 +23,46 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
-from importlib import _bootstrap
 from pathlib import Path
 from typing import Any, NoReturn
 
 import hpcseq_effects as effects
 import hpcseq_imports as imports
+import hpcseq_internals as internals
 from hpcseq_imports import Import
 
 VARIABLE = "HPCSEQ_STANDBY"
-# The import hooks rest on CPython's internals.
-# Run tests/supervise/keeper/test_fork_server.py to add one.
-TESTED_VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
-_QUIET_S = 0.5  # of the rank's imports, before the standby competes with it for a core
-_STORE_S = 0.1
-_NAME = Path("/proc/self/comm")
+_QUIET_S = 0.5  # of the rank's imports, before the server competes with it for a core
+_STORE_S = 0.1  # the longest that a rank waits for rank 0's store
+_PROCESS_NAME = Path("/proc/self/comm")
 
 
 def begin(offer: dict[str, Any]) -> None:
-    """Returns only in a rank: first in this process, and then in each fork of its standby."""
-    if offer["skipped"] is None and os.getppid() != offer["keeper"]:
+    """Take the keeper's offer of a fork server.
+
+    This returns only in a rank: first in this process, and then in each fork of the server.
+    """
+    is_starting_over = offer["skipped"] is not None
+    if not is_starting_over and os.getppid() != offer["keeper"]:
         return
-    standby, taint = ForkServer(offer), imports.Taint()
-    if not _is_tested_python():
-        standby.leave()
+    server, preload_filter = ForkServer(offer), imports.PreloadFilter()
+    if not internals.is_tested_python():
+        server.close_socket()
         return
-    if offer["skipped"] is not None:
-        standby.serve(imports.leading())
+    if is_starting_over:
+        server.serve(imports.leading())
     else:
-        skipped = standby.load_leading(taint)
+        skipped = server.load_leading(preload_filter)
         is_forkable = not skipped and _is_forkable()
-        if _fork_apart():
-            standby.leave()
+        if _fork_detached():
+            server.close_socket()
         else:
-            standby.serve([], None if is_forkable else skipped)
-    sys.meta_path.insert(0, imports.Journal(offer["journal"], taint))
-
-
-def _is_tested_python() -> bool:
-    version = f"{sys.version_info[0]}.{sys.version_info[1]}"
-    is_free_threaded = "t" in sys.abiflags
-    return (
-        sys.implementation.name == "cpython" and version in TESTED_VERSIONS and not is_free_threaded
-    )
+            server.serve([], start_over_without=None if is_forkable else skipped)
+    sys.meta_path.insert(0, imports.Journal(offer["journal"], preload_filter))
 
 
 class Outcome(Enum):
-    """Of an import."""
+    """How an import went."""
 
     FAILED = auto()
     HAD_SIDE_EFFECTS = auto()
@@ -76,14 +74,15 @@ class ForkServer:
         self.first_environment = dict(os.environ)
         self._offer, self._skipped = offer, offer["skipped"] or []
         self._keeper = socket.socket(fileno=offer["socket"])
+        # What a rank must do when its program imports a module that was preloaded.
         self._on_import: dict[str, list[Callable[[], object]]] = {}
         self._fresh_environment: dict[str, str] = {}
 
-    def leave(self) -> None:
+    def close_socket(self) -> None:
         self._keeper.close()
 
-    def load_leading(self, taint: imports.Taint) -> list[str]:
-        """Make the first rank's leading imports. Return those that a standby must skip."""
+    def load_leading(self, preload_filter: imports.PreloadFilter) -> list[str]:
+        """Make the first rank's leading imports. Return those that the server must skip."""
         skipped = []
         for entry in imports.leading():
             had_torch = "torch" in sys.modules
@@ -91,13 +90,13 @@ class ForkServer:
             if outcome == Outcome.FAILED:  # let the program meet that error by itself
                 _exec(self.first_environment)
             if outcome == Outcome.HAD_SIDE_EFFECTS:
-                taint.add(had_torch)
-            if outcome == Outcome.HAD_SIDE_EFFECTS or taint.bars(entry.module):
+                preload_filter.note_side_effects(had_torch)
+            if outcome == Outcome.HAD_SIDE_EFFECTS or preload_filter.excludes(entry.module):
                 skipped.append(entry.module)
         return skipped
 
     def _load(self, entry: Import) -> Outcome:
-        watch = effects.Watch(entry.module, has_program_run=False)
+        check = effects.SideEffectCheck(entry.module, has_program_run=False)
         own_path, sys.path[:] = sys.path[:], entry.path
         gc.disable()  # collecting takes a quarter of a large import, and finds next to nothing
         try:
@@ -106,7 +105,7 @@ class ForkServer:
         except (Exception, SystemExit):
             return Outcome.FAILED
         else:
-            had_effects = watch.end() or effects.has_made_unseeded_numpy_generator()
+            had_effects = check.end() or effects.has_made_unseeded_numpy_generator()
             return Outcome.HAD_SIDE_EFFECTS if had_effects else Outcome.FORKABLE
         finally:
             gc.freeze()
@@ -114,34 +113,38 @@ class ForkServer:
             sys.path[:] = own_path + [each for each in sys.path if each not in entry.path]
 
     def serve(self, leading: list[Import], start_over_without: list[str] | None = None) -> None:
-        """Import what the ranks turn out to need, and fork one whenever the keeper asks."""
+        """Preload what the ranks turn out to need, and fork one whenever the keeper asks.
+
+        This returns only in such a fork.
+        """
         try:
-            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())  # as Slurm's
+            signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())  # such as Slurm's
             _send_output_to(os.devnull)
             self._keeper.sendall(f"standby {os.getpid()}\n".encode())
             if start_over_without is not None:
                 self._start_over(start_over_without)
-            name = _NAME.read_text()
-            _NAME.write_text("hpcseq-standby")
+            name = _PROCESS_NAME.read_text()
+            _PROCESS_NAME.write_text("hpcseq-forksrv")
             for entry in leading:
-                self._rehearse(entry)
+                self._preload(entry)
             order = self._await_order()
-            _NAME.write_text(name.strip())
+            _PROCESS_NAME.write_text(name.strip())
             self._become_rank(order)
         except BaseException:  # Python would report it, and go on to run the program
             os._exit(1)
 
     def _await_order(self) -> dict[str, Any]:
-        """Returns only in a fork."""
+        """Follow the journal and the keeper. Return only in a forked rank, with its order."""
         with Path(self._offer["journal"]).open() as journal:
             waiting: list[Import] = []
             while True:
                 is_asked = select.select([self._keeper], [], [], _QUIET_S)[0]
                 if is_asked and not self._keeper.recv(1, socket.MSG_PEEK):
                     raise EOFError
-                waiting += (new := list(imports.noted(journal)))
+                new = list(imports.read_journal(journal))
+                waiting += new
                 while waiting and (is_asked or not new):
-                    self._rehearse(waiting.pop(0))
+                    self._preload(waiting.pop(0))
                 if is_asked and (order := self._fork_rank()):
                     return order
 
@@ -152,41 +155,49 @@ class ForkServer:
         if self._load(entry) != Outcome.FORKABLE or not _is_forkable():
             self._start_over([*self._skipped, entry.module])
 
-    def _rehearse(self, entry: Import) -> None:
-        """Import it in the environment that the program had made, and keep that to ourselves."""
+    def _preload(self, entry: Import) -> None:
+        """Import a library in the environment that the program had made, and then undo that.
+
+        What the import changes in the environment and `sys.path` is redone in each rank, at the
+        moment when its program imports the library.
+        """
         if entry.module in sys.modules or entry.module in self._skipped:
             return
         environment, path, had_torch = dict(os.environ), sys.path[:], "torch" in sys.modules
         # So that a library which asks for GPUs as it loads does not start CUDA.
-        imports.apply({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} | entry.changes)
+        imports.apply_changes({"PYTORCH_NVML_BASED_CUDA_CHECK": "1"} | entry.changes)
         before = dict(os.environ)
         self._load_safely(entry)
         changes, new_folders = imports.changes_since(before), sys.path[len(path) :]
-        imports.apply({name: environment.get(name) for name in imports.changes_since(environment)})
+        undo = {name: environment.get(name) for name in imports.changes_since(environment)}
+        imports.apply_changes(undo)
         sys.path[:] = path
-        duties: list[Callable[[], object]] = []
-        # Starting over is harmless only before torch, which the ranks need in order to meet.
+        hooks: list[Callable[[], object]] = []
+        # A cold start is harmless only before torch, which the ranks need in order to meet.
         if not had_torch and entry.module.partition(".")[0] not in sys.stdlib_module_names:
-            duties.append(lambda: self._expect(entry))
+            hooks.append(lambda: self._start_cold_if_changed(entry))
         if changes or new_folders:
-            duties += [lambda: imports.apply(changes), lambda: sys.path.extend(new_folders)]
-        if duties:
-            self._on_import[entry.module] = duties
+            hooks.append(lambda: imports.apply_changes(changes))
+            hooks.append(lambda: sys.path.extend(new_folders))
+        if hooks:
+            self._on_import[entry.module] = hooks
 
-    def _expect(self, entry: Import) -> None:
+    def _start_cold_if_changed(self, entry: Import) -> None:
+        """Start the rank anew if the library was preloaded under other variables than these."""
         now = imports.changes_since(self._fresh_environment)
         if names := sorted({name for name, _ in now.items() ^ entry.changes.items()}):
             reason = (
                 f"the program sets {', '.join(names)} differently before importing {entry.module}"
             )
-            print(f"hpcseq: starting without the standby, since {reason}", file=sys.stderr)
+            print(f"hpcseq: starting without the fork server, since {reason}", file=sys.stderr)
             _exec(self.first_environment)
 
     def _fork_rank(self) -> dict[str, Any] | None:
+        """Fork a rank for the keeper's order. Return the order in the rank, and None here."""
         with self._keeper.makefile("rb") as lines:
             order: dict[str, Any] = json.loads(lines.readline())
         gc.freeze()  # or the rank's first collection copies every page
-        if pid := _fork_apart():
+        if pid := _fork_detached():
             try:
                 self._keeper.sendall(f"rank {pid}\n".encode())
             except OSError:
@@ -195,7 +206,7 @@ class ForkServer:
         return order
 
     def _become_rank(self, order: dict[str, Any]) -> None:
-        self.leave()
+        self.close_socket()
         _send_output_to(order["log"])
         os.environ.update(order["environment"])
         self.first_environment |= order["environment"]
@@ -209,31 +220,32 @@ class ForkServer:
             _await_store()
 
 
-def _watch_imports(duties: dict[str, list[Callable[[], object]]]) -> None:
-    """Do each module's duties as the program imports it, and then get out of the way."""
-    by_statement, by_name = builtins.__import__, _bootstrap._gcd_import  # type: ignore[attr-defined]
+def _watch_imports(hooks: dict[str, list[Callable[[], object]]]) -> None:
+    """Run each module's hooks as the program imports it. After the last, stop watching."""
+    by_statement, by_name = builtins.__import__, internals.import_by_name()
 
-    def fulfil(*asked: str) -> None:
-        for module in [
-            each for each in duties if any(f"{a}.".startswith(f"{each}.") for a in asked)
-        ]:
-            for duty in duties.pop(module):
-                duty()
-        if not duties and builtins.__import__ is watching:
-            builtins.__import__, _bootstrap._gcd_import = by_statement, by_name  # type: ignore[attr-defined]
+    def run_hooks(*names: str) -> None:
+        due = [each for each in hooks if any(f"{name}.".startswith(f"{each}.") for name in names)]
+        for module in due:
+            for hook in hooks.pop(module):
+                hook()
+        if not hooks and builtins.__import__ is watching:
+            builtins.__import__ = by_statement
+            internals.set_import_by_name(by_name)
 
     def watching(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> Any:
         if not level:
-            fulfil(name, *(f"{name}.{each}" for each in fromlist or ()))
+            run_hooks(name, *(f"{name}.{each}" for each in fromlist or ()))
         return by_statement(name, globals, locals, fromlist, level)
 
     def watching_import_module(name: str, package: str | None = None, level: int = 0) -> Any:
-        fulfil(importlib.util.resolve_name("." * level + name, package))
+        run_hooks(importlib.util.resolve_name("." * level + name, package))
         return by_name(name, package, level)
 
-    builtins.__import__, _bootstrap._gcd_import = watching, watching_import_module  # type: ignore[attr-defined]
+    builtins.__import__ = watching
+    internals.set_import_by_name(watching_import_module)
 
 
 def _await_store() -> None:
@@ -247,7 +259,7 @@ def _await_store() -> None:
 
 
 def _is_forkable() -> bool:
-    """Whether a fork would lose no thread and inherit no device."""
+    """Return whether a fork would lose no thread and inherit no device."""
     cuda = sys.modules.get("torch.cuda")
     if _threads() > 1:  # OpenBLAS ends its own at a fork, and starts them again on demand
         if pid := _fork():
@@ -261,30 +273,33 @@ def _threads() -> int:
     return len(list(Path("/proc/self/task").iterdir()))
 
 
-def _fork_apart() -> int:
-    """As `fork`, but the new process leads a session, and is the child of the keeper."""
+def _fork_detached() -> int:
+    """Fork as `os.fork` does, but make the new process lead a session and be the keeper's child.
+
+    It is a double fork: the keeper is a subreaper, and so adopts the orphan.
+    """
     sys.stdout.flush()
-    hear, tell = os.pipe()
-    if go_between := _fork():
-        os.close(tell)
-        with os.fdopen(hear) as pipe:
+    read_end, write_end = os.pipe()
+    if intermediate := _fork():
+        os.close(write_end)
+        with os.fdopen(read_end) as pipe:
             pid = pipe.read()
-        os.waitpid(go_between, 0)
+        os.waitpid(intermediate, 0)
         if not pid:
             raise ChildProcessError("the fork died at once")
         return int(pid)
     if _fork():
         os._exit(0)
     os.setsid()
-    os.write(tell, str(os.getpid()).encode())
-    os.close(tell)
-    os.close(hear)
+    os.write(write_end, str(os.getpid()).encode())
+    os.close(write_end)
+    os.close(read_end)
     return 0
 
 
 def _fork() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which are seen to
+        warnings.simplefilter("ignore", DeprecationWarning)  # of threads; see `_is_forkable`
         return os.fork()
 
 
@@ -297,6 +312,7 @@ def _send_output_to(file: str) -> None:
 
 
 def _exec(environment: dict[str, str]) -> NoReturn:
+    """Replace this process with a new Python that has the same command line."""
     sys.stdout.flush()
     os.chdir(environment["PWD"])
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)

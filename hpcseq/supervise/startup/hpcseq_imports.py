@@ -1,6 +1,7 @@
-"""Which libraries a program imports: those at its top, and those that it turns out to need.
+"""Which libraries the fork server should preload.
 
-Like everything in this folder it runs in the rank's own Python, and imports nothing of ours.
+`leading` finds those at the top of the program, by reading its source. `Journal` lists those that
+a running rank turns out to need.
 """
 
 import ast
@@ -11,17 +12,20 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
-from importlib import _bootstrap, machinery, util
+from importlib import machinery, util
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import hpcseq_effects as effects
+import hpcseq_internals as internals
 
-_SITE_FOLDERS = {"site-packages", "dist-packages"}  # on PYTHONPATH too, as modules put them
+_SITE_FOLDERS = {"site-packages", "dist-packages"}  # also on PYTHONPATH, after `module load`
 Changes = dict[str, str | None]  # to the environment; None is a deletion
 
 
 class Import(NamedTuple):
+    """One import of a library, with the environment and `sys.path` under which it was made."""
+
     module: str
     names: list[str]  # as in `from module import names`
     changes: Changes  # that the program had made by then
@@ -33,7 +37,7 @@ def changes_since(before: Mapping[str, str]) -> Changes:
     return {name: now.get(name) for name in {*before, *now} if before.get(name) != now.get(name)}
 
 
-def apply(changes: Changes) -> None:
+def apply_changes(changes: Changes) -> None:
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
@@ -42,25 +46,26 @@ def apply(changes: Changes) -> None:
 
 
 def leading() -> list[Import]:
-    """What the program imports before it does anything else, and so cannot have influenced."""
-    started_as, word = sys.argv[0], sys.orig_argv[-len(sys.argv)]
-    folder = {"-c": "", "-m": str(Path.cwd())}.get(started_as, str(Path(word).resolve().parent))
+    """Return the imports that the program makes before anything else, so cannot influence."""
+    started_as, program = sys.argv[0], sys.orig_argv[-len(sys.argv)]
+    folder = {"-c": "", "-m": str(Path.cwd())}.get(started_as, str(Path(program).resolve().parent))
     own_path = sys.path[:]
-    sys.path[:0] = [] if getattr(sys.flags, "safe_path", False) else [folder]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, folder)  # as Python will, once it starts the program
     found: list[Import] = []
     try:
         with suppress(OSError, SyntaxError, ValueError, ImportError):
             if started_as == "-m":
-                found.extend(_in_main_module(word))
+                found.extend(_in_main_module(program))
             else:
-                source = word if started_as == "-c" else Path(word).read_bytes()
+                source = program if started_as == "-c" else Path(program).read_bytes()
                 found.extend(_in_source(source, "", set()))
     finally:
         sys.path[:] = own_path
     return found
 
 
-# Each of these returns whether it got to the end without meeting other code.
+# A scan yields imports, and returns whether it got to the end without meeting other code.
 _Scan = Generator[Import, None, bool]
 
 
@@ -101,8 +106,10 @@ def _in_import(module: str, names: list[str], seen: set[str]) -> _Scan:
     for name in (*packages, *(f"{module}.{name}" for name in names)):
         if name not in seen:
             seen.add(name)
-            spec = _spec(name)
-            if not ((yield from _in_file(spec, seen)) if spec else name not in packages):
+            if spec := _spec(name):
+                if not (yield from _in_file(spec, seen)):
+                    return False
+            elif name in packages:  # one of `names` need not be a module
                 return False
     return True
 
@@ -114,7 +121,7 @@ def _in_file(spec: Any, seen: set[str]) -> _Scan:
 
 
 def _spec(name: str) -> machinery.ModuleSpec | None:
-    """Unlike `find_spec`, without running the packages on the way."""
+    """Find a module as `util.find_spec` does, but without running the packages above it."""
     package = name.rpartition(".")[0]
     if not package:
         return util.find_spec(name)
@@ -125,7 +132,7 @@ def _spec(name: str) -> machinery.ModuleSpec | None:
 
 
 def is_library(module: str) -> bool:
-    """Whether it is Python's own or an installed release. The user's code must always run anew."""
+    """Return whether it is Python's own or an installed release. The user's code must run anew."""
     top = module.partition(".")[0]
     try:
         spec = util.find_spec(top)
@@ -141,7 +148,7 @@ def is_library(module: str) -> bool:
 
 @cache
 def _installed_from_source() -> set[str]:
-    """The top-level modules of what pip took from a folder or a repository."""
+    """Return the top-level modules of what pip installed from a folder or a repository."""
     found: set[str] = set()
     for folder in (each for each in sys.path if Path(each).name in _SITE_FOLDERS):
         for origin in Path(folder).glob("*.dist-info/direct_url.json"):
@@ -152,79 +159,88 @@ def _installed_from_source() -> set[str]:
     return found
 
 
-class Taint:
-    """Whether a library has been imported that must always be imported cold.
+class PreloadFilter:
+    """Which libraries may still be preloaded, once one has had side effects.
 
-    Later libraries may build on it, so from then on only torch and Python's own are preloaded.
+    Later libraries may build on that one, so from then on only torch and Python's own may be.
     """
 
     def __init__(self) -> None:
-        self._preloadable: set[str] | None = None
+        self._preloadable: set[str] | None = None  # None while all are
 
-    def add(self, had_torch: bool) -> None:
+    def note_side_effects(self, had_torch: bool) -> None:
         """Note such a library, given whether torch was imported before it."""
         if self._preloadable is None:
             self._preloadable = {*sys.stdlib_module_names, "torch"}
         if "torch" in sys.modules and not had_torch:  # it may have prepared torch's import
             self._preloadable.discard("torch")
 
-    def bars(self, module: str) -> bool:
+    def excludes(self, module: str) -> bool:
         return self._preloadable is not None and module.partition(".")[0] not in self._preloadable
 
 
 class _UnderWay(NamedTuple):
     entry: Import
-    watch: effects.Watch | None
+    check: effects.SideEffectCheck | None
     had_torch: bool
 
 
 class Journal:
-    """A finder that finds nothing, and notes each library import of this process that succeeds."""
+    """Appends each library import that succeeds in this rank to a file, for the fork server.
 
-    def __init__(self, file: str, taint: Taint) -> None:
-        self._taint = taint
+    It is a finder on `sys.meta_path` that never finds anything.
+    """
+
+    def __init__(self, file: str, preload_filter: PreloadFilter) -> None:
+        self._filter = preload_filter
         self._file, self._pid, self._environment = file, os.getpid(), dict(os.environ)
         self._outermost, self._home = "", Path().stat().st_ino
         self._under_way: dict[weakref.ref[Any], _UnderWay] = {}
 
     def find_spec(self, name: str, *_: object) -> None:
-        outer_spec = getattr(sys.modules.get(self._outermost), "__spec__", None)
-        is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"  # and no probe
-        if is_import and not getattr(outer_spec, "_initializing", False) and is_library(name):
-            self._outermost = name
-            if self._taint.bars(name) or not self._can_be_rehearsed(name):
-                return
-            entry = Import(name, [], changes_since(self._environment), list(map(str, sys.path)))
-            # The module's lock lives as long as its import. A wrapper would show in tracebacks.
-            lock = _bootstrap._get_module_lock(name)  # type: ignore[attr-defined]
-            # Watched here, since a rehearsal would repeat the effect, and might truncate a file.
-            watch = None if _is_basic(name) else effects.Watch(name, has_program_run=True)
-            under_way = _UnderWay(entry, watch, "torch" in sys.modules)
-            self._under_way[weakref.ref(lock, self._note)] = under_way
+        if not internals.is_finding_for_import() or internals.is_being_imported(self._outermost):
+            return
+        if not is_library(name):
+            return
+        self._outermost = name
+        if self._filter.excludes(name) or not self._can_be_preloaded(name):
+            return
+        entry = Import(name, [], changes_since(self._environment), list(map(str, sys.path)))
+        # The end of its lock tells of the import's end. A wrapper would show in tracebacks.
+        lock = internals.import_lock(name)
+        # Checked here, since preloading would repeat the effect, and might truncate a file.
+        check = None
+        if not _is_torch_or_stdlib(name):
+            check = effects.SideEffectCheck(name, has_program_run=True)
+        under_way = _UnderWay(entry, check, had_torch="torch" in sys.modules)
+        self._under_way[weakref.ref(lock, self._on_import_end)] = under_way
 
-    def _can_be_rehearsed(self, name: str) -> bool:
-        """Libraries look at the logging set-up and the working folder as they load."""
-        if _is_basic(name):
+    def _can_be_preloaded(self, name: str) -> bool:
+        """Return False once the program has set up logging or changed its folder.
+
+        Libraries look at both as they load.
+        """
+        if _is_torch_or_stdlib(name):
             return True
         root_logger = getattr(sys.modules.get("logging"), "root", None)
         is_at_home = Path().stat().st_ino == self._home
         return is_at_home and not getattr(root_logger, "handlers", None)
 
-    def _note(self, lock: weakref.ref[Any]) -> None:
-        entry, watch, had_torch = self._under_way.pop(lock)
-        if watch and watch.end():
-            self._taint.add(had_torch)
+    def _on_import_end(self, lock: weakref.ref[Any]) -> None:
+        entry, check, had_torch = self._under_way.pop(lock)
+        if check and check.end():
+            self._filter.note_side_effects(had_torch)
         elif entry.module in sys.modules and os.getpid() == self._pid:
             with suppress(OSError), Path(self._file).open("a") as file:
                 file.write(f"{json.dumps(entry)}\n")
 
 
-def _is_basic(module: str) -> bool:
+def _is_torch_or_stdlib(module: str) -> bool:
     return module.partition(".")[0] in ("torch", *sys.stdlib_module_names)
 
 
-def noted(file: Any) -> Iterator[Import]:
-    """The entries that a journal has gained."""
+def read_journal(file: Any) -> Iterator[Import]:
+    """Yield the entries that an open journal has gained since it was last read."""
     for line in file.readlines():
         with suppress(ValueError):
             yield Import(*json.loads(line))

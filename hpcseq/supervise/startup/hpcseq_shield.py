@@ -1,9 +1,9 @@
-"""Shielding from Slurm's SIGTERM, which reaches every process of a job.
+"""Shielding processes from Slurm's SIGTERM, which reaches every process of a job.
 
-Two kinds of process must outlive it: a program that saves on another signal, and the workers that
-`multiprocessing` starts as new programs. Those are the fork server and its children, and workers
-under "spawn". They inherit no patch from the rank, and importing torch takes them seconds, so this
-runs before any of their own code.
+Two kinds of process must outlive it. One is a program that saves on another signal. The other is a
+worker that `multiprocessing` starts as a new program, under "spawn" or "forkserver" (which is not
+hpcseq's fork server). Such a worker inherits no patch from the rank, and importing torch takes it
+seconds, so this runs before any of its own code.
 """
 
 from __future__ import annotations
@@ -18,17 +18,19 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import hpcseq_internals as internals
+
 VARIABLE = "HPCSEQ_SHIELDED_BY"  # the pid of a rank that finishes its step after a SIGTERM
-THREAD = "hpcseq-shield"
+THREAD = "hpcseq-shield"  # the worker API knows a shielded process by this name
 _POLL_S = 0.5
 _KEEPER_S = 2  # for the keeper to say that a SIGTERM was the job's
-_STOP_FLAG = 1  # its offset in `runs.pulse.Pulse`
+_STOP_FLAG = 1  # the offset of `stop` in `hpcseq.ipc.heartbeat.Heartbeat`
 
 
-def begin() -> None:
-    """If this is such a process, have it and its forks heed SIGTERM only from their owner."""
-    words = getattr(sys, "orig_argv", [])
-    command = words[-len(sys.argv)] if words and sys.argv[0] == "-c" else ""
+def shield_if_worker() -> None:
+    """In a `multiprocessing` worker and its forks, heed SIGTERM only from their owner."""
+    argv = getattr(sys, "orig_argv", [])
+    command = argv[-len(sys.argv)] if argv and sys.argv[0] == "-c" else ""
     is_server = "from multiprocessing.forkserver import main" in command
     if not (is_server or "from multiprocessing.spawn import spawn_main" in command):
         return
@@ -40,7 +42,7 @@ def begin() -> None:
         _listen(rank)
 
 
-def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
+def shield_once_handled(stop_signal: int, is_nested: bool) -> None:
     """Once the program handles its stop signal, keep the job's SIGTERM from killing it first."""
     set_handler = signal.signal
 
@@ -48,7 +50,7 @@ def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # else it has asked for that too
             set_handler(signal.SIGTERM, _die_unless_stopping)
             if VARIABLE not in os.environ:
-                os.putenv(VARIABLE, str(os.getpid()))  # unseen by the standby, unlike os.environ
+                os.putenv(VARIABLE, str(os.getpid()))  # keeps it out of the import journal
 
     @wraps(set_handler)
     def set_and_shield(signalnum: int, handler: Any) -> Any:
@@ -62,7 +64,8 @@ def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
     def before_fork() -> None:
         """Block SIGTERM, since Python drops a signal that a fork catches in its first moments."""
         is_shielded = signal.getsignal(signal.SIGTERM) is _die_unless_stopping
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * is_shielded)
+        blocked = [signal.SIGTERM] if is_shielded else []
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
 
     def after_fork() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
@@ -70,7 +73,9 @@ def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
     def in_fork() -> None:
         if signal.getsignal(signal.SIGTERM) is _die_unless_stopping:
             set_handler(signal.SIGTERM, signal.SIG_DFL)  # its parent may want to terminate it
-            _shield_if_loader_worker(os.getppid())
+            if hasattr(signal, "sigwaitinfo"):
+                rank = os.getppid()
+                internals.before_loader_worker_starts(lambda: _shield_loader_worker(rank))
         after_fork()
 
     signal.signal = set_and_shield
@@ -80,7 +85,7 @@ def guard_handler_of(stop_signal: int, is_nested: bool) -> None:
 
 
 def _die_unless_stopping(*_: object) -> None:
-    """A SIGTERM for this process alone, as from `kill`, still ends it."""
+    """Ignore a SIGTERM if the keeper says that the job is stopping. Die of any other."""
     deadline = time.monotonic() + _KEEPER_S
     with suppress(OSError, KeyError):
         while time.monotonic() < deadline:
@@ -91,19 +96,11 @@ def _die_unless_stopping(*_: object) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _shield_if_loader_worker(rank: int) -> None:
-    """A loader raises in its owner when a worker dies. Only such a fork calls what this patches."""
-    handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
-    if handling and hasattr(signal, "sigwaitinfo"):
-        set_handlers = handling._set_worker_signal_handlers
-
-        def start_worker() -> None:
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            _unshield_commands()
-            _listen(rank)
-            set_handlers()
-
-        handling._set_worker_signal_handlers = start_worker
+def _shield_loader_worker(rank: int) -> None:
+    """Shield a forked `DataLoader` worker, whose death would make the loader raise in the rank."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _unshield_commands()
+    _listen(rank)
 
 
 def _listen(rank: int) -> None:
@@ -111,7 +108,10 @@ def _listen(rank: int) -> None:
 
 
 def _unshield_commands() -> None:
-    """A blocked signal stays blocked through exec, and `terminate()` would not end a command."""
+    """Unblock SIGTERM in what `subprocess` starts.
+
+    A blocked signal stays blocked through exec, and `terminate()` would not end the command.
+    """
     import subprocess  # not at the top: every Python of a shielded rank imports this module
 
     start = subprocess.Popen.__init__
@@ -127,23 +127,24 @@ def _unshield_commands() -> None:
 
 
 def _await_sigterm(rank: int) -> None:
-    only = [signal.SIGTERM]
+    """Receive every SIGTERM in this thread, and pass on those that come from an owner."""
+    sigterm = [signal.SIGTERM]
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while True:
-        sent: signal.struct_siginfo | None = signal.sigwaitinfo(only)
-        # Hold another's signal back while the rank lives. A fork server's child would outlive it.
+        sent: signal.struct_siginfo | None = signal.sigwaitinfo(sigterm)
+        # Hold another's signal back while the rank lives. A forkserver's child would outlive it.
         while not (sent and sent.si_pid in _owners(rank)) and _is_alive(rank):
-            sent = signal.sigtimedwait(only, _POLL_S)
-        if getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None):
-            os._exit(0)  # as torch has it, or the loader would report a death
+            sent = signal.sigtimedwait(sigterm, _POLL_S)
+        if internals.is_loader_worker():
+            os._exit(0)  # as torch's own handler does, or the loader would report a death
         # Any other process gets the signal as it would have, with the handler that it has set.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, only)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, sigterm)
         signal.raise_signal(signal.SIGTERM)
-        signal.pthread_sigmask(signal.SIG_BLOCK, only)
+        signal.pthread_sigmask(signal.SIG_BLOCK, sigterm)
 
 
 def _owners(rank: int) -> set[int]:
-    """Who may end this process. Under a fork server, whoever started it is not its parent."""
+    """Return the pids that may end this process. Under "forkserver" its starter is no parent."""
     module = sys.modules.get("multiprocessing.process")
     starter = module and module.parent_process()
     return {rank, os.getpid(), os.getppid(), starter.pid if starter else rank}

@@ -1,6 +1,16 @@
-"""What every Python under a keeper runs first, since this folder is on the rank's PYTHONPATH.
+"""What every Python of a rank runs first, since the keeper puts this folder on its PYTHONPATH.
 
-That may be any Python, such as one in a container, so this imports nothing of ours.
+That may be any Python, such as one in a container, so nothing in this folder imports hpcseq.
+`hpcseq/ipc/variables.py` describes the variables. In order, this file:
+
+1. shields a `multiprocessing` worker from Slurm's SIGTERM (`hpcseq_shield`);
+2. takes the project's code from its snapshot;
+3. runs the `sitecustomize` that it shadows, if there is one;
+4. forks off the fork server (`hpcseq_fork_server`, with `hpcseq_imports` and `hpcseq_effects`);
+5. starts the record of how this Python ends (`hpcseq_exit`);
+6. shields a program that saves on another signal than SIGTERM (`hpcseq_shield`).
+
+Running keepers hold this folder's path, and may be of an older release than the files in it.
 """
 
 import json
@@ -30,21 +40,20 @@ def use_snapshot(project: Path, snapshot: Path) -> None:
 
     script = sys.argv[0]
     if script not in ("", "-", "-c", "-m") and (copy := copy_of(script)) and copy.is_file():
-        words = getattr(sys, "orig_argv", [sys.executable, *sys.argv])
-        options = words[1 : len(words) - len(sys.argv)]
+        command = getattr(sys, "orig_argv", [sys.executable, *sys.argv])
+        options = command[1 : len(command) - len(sys.argv)]
         os.execv(sys.executable, [sys.executable, *options, str(copy), *sys.argv[1:]])
     find_in_folder = next(hook for hook in sys.path_hooks if "FileFinder" in repr(hook))
     sys.path_hooks.insert(0, find_in_copy)
     sys.path_importer_cache.clear()
-    # setuptools' editable installs go round sys.path, by a table of their own.
-    for finder in [
-        module for name, module in sys.modules.items() if name.startswith("__editable__")
-    ]:
+    # setuptools' editable installs bypass sys.path, with a table of their own.
+    finders = [module for name, module in sys.modules.items() if name.startswith("__editable__")]
+    for finder in finders:
         for package, folder in getattr(finder, "MAPPING", {}).items():
             finder.MAPPING[package] = str(copy_of(folder) or folder)
 
 
-def run_the_shadowed_one() -> None:
+def run_shadowed_sitecustomize() -> None:
     here = Path(__file__).parent
     spec = machinery.PathFinder.find_spec(__name__, [p for p in sys.path if Path(p) != here])
     if spec and spec.loader:
@@ -54,18 +63,25 @@ def run_the_shadowed_one() -> None:
 if "HPCSEQ_SHIELDED_BY" in os.environ:
     import hpcseq_shield  # type: ignore[import-not-found]
 
-    hpcseq_shield.begin()
+    hpcseq_shield.shield_if_worker()
+
 if code := json.loads(os.environ.get("HPCSEQ_CODE", "null")):
     use_snapshot(*map(Path, code))
-run_the_shadowed_one()
+
+run_shadowed_sitecustomize()
+
+# Imported before the fork server begins, since importing it sets a variable.
 import hpcseq_exit  # type: ignore[import-not-found]  # noqa: E402
 
-if (offer := os.environ.pop("HPCSEQ_STANDBY", None)) and hasattr(sys, "orig_argv"):  # 3.10 on
+offer = os.environ.pop("HPCSEQ_STANDBY", None)
+if offer and hasattr(sys, "orig_argv"):  # from Python 3.10 on
     import hpcseq_fork_server
 
     hpcseq_fork_server.begin(json.loads(offer))
+
 hpcseq_exit.begin()
+
 if stop_signal := os.environ.get("HPCSEQ_STOP_SIGNAL"):
     import hpcseq_shield
 
-    hpcseq_shield.guard_handler_of(int(stop_signal), hpcseq_exit.is_nested)
+    hpcseq_shield.shield_once_handled(int(stop_signal), hpcseq_exit.is_nested)

@@ -1,4 +1,4 @@
-"""A rank from the standby starts at once, and cannot tell."""
+"""A rank from the fork server starts at once, and cannot tell."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from hpcseq.runs.folder import RunFolder
 from tests.harness import keeper_of, program, python, until
 
 # To try other versions, list their interpreters in this variable. They need no package.
-PYTHONS = os.environ.get("STANDBY_PYTHONS", "").split() or [sys.executable]
+PYTHONS = os.environ.get("FORK_SERVER_PYTHONS", "").split() or [sys.executable]
 every_python = pytest.mark.parametrize("interpreter", PYTHONS, ids=lambda path: Path(path).name)
 
 # `colorsys` stands for a slow library: only a warm rank has it before the line that imports it.
@@ -86,22 +86,22 @@ def test_a_variable_set_before_importing_torch_takes_effect(user, line):
     assert "sets OMP_NUM_THREADS differently" in printed(run, 4)
 
 
-def test_a_rank_starts_afresh_if_its_standby_has_died(user):
+def test_a_rank_starts_afresh_if_its_fork_server_has_died(user):
     run = user.start(*program("bare", "pause:attempt=1", "kill:attempt=1"))
     keeper = keeper_of(user.paused(run), 0)
-    [standby] = until(lambda: [p for p in keeper.children() if p.name() == "hpcseq-standby"])
-    standby.kill()
+    [server] = until(lambda: [p for p in keeper.children() if p.name() == "hpcseq-forksrv"])
+    server.kill()
     user.release(run)
     assert user.wait(run)["attempt"] == 2
 
 
-def test_a_standby_whose_keeper_is_killed_runs_nothing(user):
+def test_a_fork_server_whose_keeper_is_killed_runs_nothing(user):
     run = user.start(*program("bare", "pause:attempt=1"))
     keeper = keeper_of(user.paused(run), 0)
-    [standby] = until(lambda: [p for p in keeper.children() if p.name() == "hpcseq-standby"])
+    [server] = until(lambda: [p for p in keeper.children() if p.name() == "hpcseq-forksrv"])
     keeper.kill()
     assert user.wait(run)["attempt"] == 2
-    until(lambda: standby not in user.processes())
+    until(lambda: server not in user.processes())
 
 
 def test_a_library_imported_after_logging_is_set_up_is_imported_anew(user):
@@ -122,7 +122,7 @@ def install(user, **libraries):
 
 
 def outputs(user, first_lines, shown, interpreter=sys.executable):
-    """What a program prints in its first attempt, and then in two from the standby."""
+    """What a program prints in its first attempt, and then in two from the fork server."""
     source = f"""{first_lines}
 import os
 print({shown})
