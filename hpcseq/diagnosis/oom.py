@@ -17,6 +17,7 @@ class OomDetector:
         self.sample()
 
     def sample(self) -> None:
+        """Read the count. Call it once a tick, and just before `has_killed`."""
         if self._counter and (count := _count(self._counter)) is not None:
             self._recent.append(count)
 
@@ -26,6 +27,7 @@ class OomDetector:
 
 
 def _counters(system: Path) -> list[Path]:
+    """Return the files that may hold the count: of cgroup v1 or v2, and then of the machine."""
     counters = []
     with suppress(OSError):
         for line in (system / "proc/self/cgroup").read_text().splitlines():

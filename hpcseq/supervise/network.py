@@ -1,7 +1,8 @@
 """The address and the network interface over which ranks meet.
 
 A host's own name often leads to loopback, or to an interface that its peers cannot reach. The
-keepers have already met, so ranks take the way that those took.
+keepers have already met, so the ranks use the same route. Both the coordinator and the keepers call
+this module.
 """
 
 import os
@@ -19,30 +20,36 @@ _CONNECT_S = 10
 
 
 def master_address(cluster: Cluster, nodes: int, reached_at: str) -> str:
-    """Choose MASTER_ADDR, on the first node, which the other nodes have reached at an address."""
+    """Choose MASTER_ADDR. Call it on the first node, which the others reached at `reached_at`."""
     if nodes > 1 and cluster.interface:
         return next(iter(_interfaces().get(cluster.interface, [])), reached_at)
     wanted = _users_master_address(cluster)
     return wanted if wanted and _leads_here(wanted, nodes) else reached_at
 
 
-def found_variables(nodes: int, own_address: str) -> dict[str, str]:
-    """gloo would go by the host's name. NCCL does not, and is left to find the fastest network."""
+def default_variables(nodes: int, own_address: str) -> dict[str, str]:
+    """Return the variable that points gloo at the interface with this node's address.
+
+    gloo would otherwise go by the host's name. NCCL does not, and finds the fastest network itself.
+    """
     names = [name for name, addresses in _interfaces().items() if own_address in addresses]
     return {"GLOO_SOCKET_IFNAME": names[0]} if names and nodes > 1 else {}
 
 
-def chosen_variables(cluster: Cluster, nodes: int) -> dict[str, str]:
-    if nodes == 1 or not (name := cluster.interface):
+def interface_variables(cluster: Cluster, nodes: int) -> dict[str, str]:
+    """Return the variables that point gloo and NCCL at `cluster.interface`, if that is set."""
+    name = cluster.interface
+    if nodes == 1 or not name:
         return {}
-    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}  # or it is a prefix
+    # Without the "=", NCCL takes the name for a prefix.
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
 def check(cluster: Cluster, nodes: int, master: str) -> list[CheckResult]:
-    """Report what this node cannot do as the user asked."""
-    if nodes > 1 and cluster.interface and cluster.interface not in (known := _interfaces()):
+    """Report a `cluster.interface` that this node lacks, or a MASTER_ADDR that is replaced."""
+    if nodes > 1 and cluster.interface and cluster.interface not in _interfaces():
         text = f"cluster.interface={cluster.interface} has no address on this node"
-        fix = f"choose from {', '.join(sorted(known))}, or unset it"
+        fix = f"choose from {', '.join(sorted(_interfaces()))}, or unset it"
         return [CheckResult("error", f"{text}; {fix}", "cluster.interface")]
     if (wanted := _users_master_address(cluster)) and wanted != master:
         text = f"your MASTER_ADDR={wanted} is replaced by {master}, where rank 0 can be reached"
@@ -60,7 +67,7 @@ def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[CheckR
     if master == start.reached_at or _is_another_host(master, keeper_port):
         return []
     text = f"this node cannot reach rank 0 at {master}"
-    if start.attempt > 1:  # the way may have worked before
+    if start.attempt > 1:  # the route may have worked before
         return [CheckResult("broken_host", f"{text}; check its network, and cluster.interface")]
     if cluster.interface:
         text += f", its address on cluster.interface={cluster.interface}"
@@ -69,7 +76,7 @@ def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[CheckR
 
 
 def _is_another_host(address: str, port: int) -> bool:
-    """Whether a host answers at the address, and not this one, as on `lo` or `docker0`."""
+    """Return whether a host answers at the address, and not this one, as on `lo` or `docker0`."""
     if _leads_here(address, nodes=1):
         return False
     try:
@@ -84,7 +91,7 @@ def _users_master_address(cluster: Cluster) -> str:
 
 
 def _leads_here(name: str, nodes: int) -> bool:
-    """Whether a name is this node's. One inherited from a surrounding job is another's."""
+    """Return whether a name is this node's. One inherited from a surrounding job is another's."""
     with suppress(OSError, UnicodeError):
         address = str(socket.getaddrinfo(name, None)[0][4][0])
         if ip_address(address).is_loopback:
@@ -94,7 +101,7 @@ def _leads_here(name: str, nodes: int) -> bool:
 
 
 def _interfaces() -> dict[str, list[str]]:
-    """Each interface's addresses, IPv4 first."""
+    """Return each interface's addresses, IPv4 first."""
     found: dict[str, list[str]] = {}
     for name, entries in psutil.net_if_addrs().items():
         for entry in sorted(entries, key=lambda entry: entry.family):

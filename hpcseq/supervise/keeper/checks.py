@@ -16,23 +16,27 @@ from hpcseq.supervise.placement import Placement
 _TRIAL_BYTES = 1 << 18
 _BROKEN_MOUNT = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN)
 
-_gpu_findings: dict[str, CheckResult] = {}  # by allocation: a probe takes seconds
+_gpu_results: dict[str, CheckResult] = {}  # by allocation: a probe takes seconds
 
 
 def before_attempt(placement: Placement, cluster: Cluster) -> list[CheckResult]:
-    """One keeper checks for its node. Without GPUs, the rank's own import is the test of torch."""
+    """Check the node, if this is its first keeper.
+
+    torch is checked only on a node with GPUs. Elsewhere the rank's own import is the test.
+    """
     if placement.local_rank or not (submission := placement.run.submission()):
         return []
-    findings = [same_versions(submission.versions), _room_soon(placement.run)]
+    results = [same_versions(submission.versions), _wait_for_room(placement.run)]
     if placement.gpus:
-        if (allocation := placement.allocation.name) not in _gpu_findings:
-            _gpu_findings[allocation] = gpu_check.check(placement, cluster)
-        findings.append(_gpu_findings[allocation])
-    return findings
+        if (allocation := placement.allocation.name) not in _gpu_results:
+            _gpu_results[allocation] = gpu_check.check(placement, cluster)
+        results.append(_gpu_results[allocation])
+    return results
 
 
-def first_failure(findings: Sequence[CheckResult]) -> Failure | None:
-    for found in findings:
+def first_failure(results: Sequence[CheckResult]) -> Failure | None:
+    """Return the failure for the first result that forbids starting the rank, if any does."""
+    for found in results:
         if found.level == "error":
             return Failure("exception", found.text, key=found.key)
         if found.level == "broken_host":
@@ -41,6 +45,7 @@ def first_failure(findings: Sequence[CheckResult]) -> Failure | None:
 
 
 def failure_to_start(error: OSError) -> Failure:
+    """Return the failure for an error in starting the rank. A broken mount is the node's fault."""
     text = f"cannot start the rank: {error}"
     if error.errno in _BROKEN_MOUNT:
         return Failure("device", text, broken_host=True)
@@ -60,7 +65,7 @@ def same_versions(submitted: Mapping[str, str]) -> CheckResult:
     return CheckResult("ok", f"Python {here['python']} and the packages match the submitter's")
 
 
-def _room_soon(run: RunFolder) -> CheckResult:
+def _wait_for_room(run: RunFolder) -> CheckResult:
     """Check for room, and wait a little if there is none."""
 
     def write() -> None:
@@ -86,9 +91,8 @@ def room(run: RunFolder) -> CheckResult:
     except OSError as error:
         problem = f"cannot write to {folder} from this node ({unwritable.reason(error, folder)})"
         if error.errno == errno.EDQUOT:
-            return CheckResult(
-                "error", f"{problem}; free space or files under your quota, and resume"
-            )
+            fix = "free space or files under your quota, and resume"
+            return CheckResult("error", f"{problem}; {fix}")
         if error.errno == errno.ENOSPC:
             return CheckResult("error", f"{problem}; make room and resume")
         if error.errno in _BROKEN_MOUNT:

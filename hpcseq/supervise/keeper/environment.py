@@ -26,28 +26,35 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 
 
 def command(run: RunFolder, config: Config) -> list[str]:
-    """Python finds the snapshot by itself. Any other script is named there."""
+    """Return the rank's command line, with `cluster.prefix` before it."""
     words = list(run.identity.command) or [sys.executable, "-m", "hpcseq.seq"]
-    if code := _code(run):
+    if code := _project_and_snapshot(run):
         words = _from_snapshot(words, Path(run.identity.cwd), *code)
     return [*config.cluster.prefix, *words]
 
 
 def _from_snapshot(words: list[str], cwd: Path, project: Path, snapshot: Path) -> list[str]:
+    """Point a command that runs one of the project's scripts at the snapshot's copy.
+
+    A script that is given to `python` is left alone: `startup/sitecustomize.py` redirects it.
+    """
+
     def copy_of(word: str) -> Path | None:
         with suppress(ValueError, OSError):
             copy = snapshot / Path(os.path.normpath(cwd / word)).relative_to(project)
             return copy if copy.is_file() and copy.resolve() == copy else None
         return None
 
-    shell_words = 1 if Path(words[0]).name in _SHELLS else 0
+    shell_words = 1 if Path(words[0]).name in _SHELLS else 0  # how many words name the shell
     if "/" in words[0] and (copy := copy_of(words[0])):
         shebang = copy.read_text(errors="replace").partition("\n")[0].removeprefix("#!").split()
         if not any(Path(word).name in _SHELLS for word in shebang[:2]):
             return [str(copy), *words[1:]]
         words, shell_words = [*shebang, *words], len(shebang)
-    for index in range(shell_words, len(words)) if shell_words else ():
-        if re.fullmatch(r"-[a-z]*c[a-z]*", words[index]):
+    if not shell_words:
+        return words
+    for index in range(shell_words, len(words)):
+        if re.fullmatch(r"-[a-z]*c[a-z]*", words[index]):  # the script is on the command line
             break
         if copy := copy_of(words[index]):
             # Sourced, so that `cd "$(dirname "$0")"` still leads to the user's own folder.
@@ -56,6 +63,7 @@ def _from_snapshot(words: list[str], cwd: Path, project: Path, snapshot: Path) -
 
 
 def folder(run: RunFolder, config: Config) -> str:
+    """Return the rank's working folder."""
     # The built-in trainer keeps away from the user's modules, which could shadow Python's own.
     return run.identity.cwd if run.identity.command or config.has_own_model else str(run.dir)
 
@@ -63,14 +71,16 @@ def folder(run: RunFolder, config: Config) -> str:
 def for_rank(
     placement: Placement, config: Config, start: Start, own_address: str
 ) -> dict[str, str]:
+    """Return the rank's environment. `own_address` is where its peers reach this node."""
     run, cluster = placement.run, config.cluster
-    own = dict(os.environ) | network.chosen_variables(cluster, placement.nodes) | cluster.env
+    users = dict(os.environ) | network.interface_variables(cluster, placement.nodes) | cluster.env
+    nccl_dumps = dump_prefix(run, start.attempt, "nccl")
     unless_set = {
-        **network.found_variables(placement.nodes, own_address),
+        **network.default_variables(placement.nodes, own_address),
         "OMP_NUM_THREADS": placement.cpus,
         "PYTHONUNBUFFERED": 1,
         "PY_IGNORE_IMPORTMISMATCH": 1,  # or pytest refuses a test module from the snapshot
-        **nccl.defaults(config.checkpoint.deadline_s, dump_prefix(run, start.attempt, "nccl"), own),
+        **nccl.defaults(config.checkpoint.deadline_s, nccl_dumps, users),
     }
     always = {
         "RANK": placement.rank,
@@ -92,25 +102,26 @@ def for_rank(
         "TORCHELASTIC_ERROR_FILE": run.error_file(start.attempt, placement.rank),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "PYTHONFAULTHANDLER": 1,
-        "PYTHONPATH": os.pathsep.join(filter(None, (_STARTUP_DIR, own.get("PYTHONPATH")))),
+        "PYTHONPATH": os.pathsep.join(filter(None, (_STARTUP_DIR, users.get("PYTHONPATH")))),
         variables.RUN_DIR: run.dir,
         variables.ATTEMPT: start.attempt,
         variables.CONFIG: run.config_file,
         variables.GPUS: placement.gpus,
         variables.STARTUP_DIR: _STARTUP_DIR,
-        variables.CODE: json.dumps(_code(run), default=str),
+        variables.CODE: json.dumps(_project_and_snapshot(run), default=str),
         "PWD": folder(run, config),
     }
-    merged = unless_set | own | always
+    merged = unless_set | users | always
     return device_masks.reconciled({name: str(value) for name, value in merged.items()})
 
 
 @cache
-def _code(run: RunFolder) -> tuple[Path, Path] | None:
-    """The project's folder, and its snapshot."""
+def _project_and_snapshot(run: RunFolder) -> tuple[Path, Path] | None:
+    """Return the project's folder and its snapshot, or None if the run uses live code."""
     submission = run.submission()
     if not (submission and submission.code):
         return None
     snapshot = Root.holding(run).snapshot_dir(submission.code.snapshot)
     files.refresh(snapshot)
-    return Path(submission.code.project), snapshot.resolve(strict=True)  # rather fail than go on
+    # A missing snapshot must fail the rank, which would otherwise run the live code.
+    return Path(submission.code.project), snapshot.resolve(strict=True)

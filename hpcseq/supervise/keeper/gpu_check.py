@@ -1,4 +1,8 @@
-"""Whether a node's ranks can use their GPUs, and if not, whether the node is at fault."""
+"""Whether a node's ranks can use their GPUs, and if not, whether the node is at fault.
+
+The GPUs are counted by a probe in a child process, since a broken driver can hang or crash its
+caller. The first probe asks torch. If torch's answer is not decisive, a second asks the driver.
+"""
 
 import os
 import shutil
@@ -19,8 +23,8 @@ from hpcseq.runs.records import CheckResult
 from hpcseq.supervise.clock import TICK_S, AwakeClock
 from hpcseq.supervise.placement import KEEPER_SIGNALS, Placement
 
-# How the ranks relate to the torch that the keeper can probe: they need it, they run on the same
-# Python and may use it, or they may bring another.
+# Whether the ranks use the torch that the keeper can probe: "needed" if they must, "shared" if they
+# run on the same Python and so may, and "unknown" if they may bring another.
 Use = Literal["needed", "shared", "unknown"]
 DOCTOR_ARGUMENTS = ["-m", "hpcseq.worker.probe"]
 
@@ -28,7 +32,9 @@ _PROBE_S, _DYING_S = 600, 5
 _CANCEL_POLL_S = 5  # every node asks the file server
 _MARK = "hpcseq-probe: "  # libraries print too
 _LOADED = "hpcseq-probe has loaded its library"
-_REPORT = f"""
+
+# A probe's source is TORCH or DRIVER, which sets `report`, followed by _PRINT_REPORT.
+_PRINT_REPORT = f"""
 import json, os
 print("\\n{_MARK}" + json.dumps(report), flush=True)
 os._exit(0)
@@ -66,6 +72,8 @@ _is_abandoned = threading.Event()
 
 
 class Report(msgspec.Struct, frozen=True):
+    """What a probe found, and how it ended."""
+
     version: str = ""  # empty if the library did not load
     build: str | None = None  # torch's version of CUDA or ROCm
     gpus: int = 0
@@ -75,30 +83,32 @@ class Report(msgspec.Struct, frozen=True):
 
 
 def check(placement: Placement, cluster: Cluster) -> CheckResult:
-    own = {name: str(value) for name, value in cluster.env.items()}
-    env, identity = device_masks.reconciled(os.environ | own), placement.run.identity
+    """Probe this node's GPUs in the ranks' environment, and judge the result."""
+    cluster_env = {name: str(value) for name, value in cluster.env.items()}
+    env, identity = device_masks.reconciled(os.environ | cluster_env), placement.run.identity
 
-    def probe(script: str) -> Report:
-        return run_probe(script, env, lambda: placement.run.cancel_requested(placement.submission))
+    def is_cancelled() -> bool:
+        return placement.run.cancel_requested(placement.submission)
 
-    torch = probe(TORCH)
+    torch = run_probe(TORCH, env, is_cancelled)
     use = torch_use(identity.command, identity.cwd, cluster.prefix, env.get("PATH"))
     found = judge_torch(torch, placement.gpus, env, use)
     is_rocm = torch.is_rocm or device_masks.has_amd_driver()
     if found.level == "warning" and torch.end != "interrupted" and not is_rocm:
-        # This torch's word does not count, but NVIDIA's driver can still show a bad node.
-        return judge_driver(probe(DRIVER), placement.gpus, env) or found
+        # The ranks may not use this torch, but NVIDIA's driver can still show a bad node.
+        return judge_driver(run_probe(DRIVER, env, is_cancelled), placement.gpus, env) or found
     return found
 
 
 def torch_use(command: Sequence[str], cwd: str, prefix: Sequence[str], path: str | None) -> Use:
+    """Return whether the ranks of this command use the keeper's own torch."""
     if prefix:
         return "unknown"
     if not command or list(command[1:]) == DOCTOR_ARGUMENTS:
         return "needed"
     name = command[0]
     program = Path(shutil.which(Path(cwd, name) if "/" in name else name, path=path) or "")
-    # The folders, since the Pythons of all virtual environments link to the same file.
+    # Compare the folders, since the Pythons of all virtual environments link to the same file.
     is_beside_ours = program.parent.resolve() == Path(sys.executable).parent.resolve()
     return "shared" if is_beside_ours and program.name.startswith("python") else "unknown"
 
@@ -111,7 +121,7 @@ def judge_torch(torch: Report, gpus: int, env: Mapping[str, str], use: Use) -> C
         return CheckResult("ok", f"torch {torch.version} imports and sees {torch.gpus} GPUs")
     if problem := _setup_problem(torch, gpus, env):
         return CheckResult("error" if use == "needed" else "warning", problem)
-    fault = _fault(f"torch {torch.version}".strip(), torch, gpus)
+    fault = _describe_fault(f"torch {torch.version}".strip(), torch, gpus)
     if use == "unknown" and torch.end != "unkillable":
         return CheckResult("warning", f"hpcseq's own {fault}; the command may bring another")
     return CheckResult("broken_host", fault)
@@ -121,15 +131,15 @@ def judge_driver(driver: Report, gpus: int, env: Mapping[str, str]) -> CheckResu
     """Return the node's fault, if the driver's report shows one."""
     if driver.end == "interrupted":
         return None
-    if driver.end == "reported" and (
-        not driver.version or driver.gpus >= gpus or _mask_problem(driver, gpus, env)
-    ):
-        return None
-    return CheckResult("broken_host", _fault("the CUDA driver", driver, gpus))
+    if driver.end == "reported":
+        has_loaded = bool(driver.version)
+        if not has_loaded or driver.gpus >= gpus or _mask_problem(driver, gpus, env):
+            return None
+    return CheckResult("broken_host", _describe_fault("the CUDA driver", driver, gpus))
 
 
 def _setup_problem(torch: Report, gpus: int, env: Mapping[str, str]) -> str | None:
-    """Return what would follow the run to any node."""
+    """Describe a problem of the run's own set-up, which another node would not cure."""
     if torch.end != "reported":
         return None
     if not torch.version:
@@ -145,7 +155,9 @@ def _setup_problem(torch: Report, gpus: int, env: Mapping[str, str]) -> str | No
 
 
 def _mask_problem(report: Report, gpus: int, env: Mapping[str, str]) -> str | None:
-    if (visible := device_masks.visible(env, report.is_rocm)) is None:
+    """Describe how a variable such as CUDA_VISIBLE_DEVICES leaves too few GPUs, if one does."""
+    visible = device_masks.visible(env, report.is_rocm)
+    if visible is None:
         return None
     if len(visible) < gpus:
         masks = " ".join(f"{name}={env[name]}" for name in device_masks.NAMES if name in env)
@@ -161,7 +173,7 @@ def _mask_problem(report: Report, gpus: int, env: Mapping[str, str]) -> str | No
     return None
 
 
-def _fault(name: str, report: Report, gpus: int) -> str:
+def _describe_fault(name: str, report: Report, gpus: int) -> str:
     if report.end != "reported":
         verb = "crashed" if report.end == "crashed" else "hung"
         return f"{name} {verb} as it looked for GPUs ({report.error})"
@@ -178,7 +190,7 @@ def run_probe(script: str, env: Mapping[str, str], is_cancelled: Callable[[], bo
     """Run TORCH or DRIVER. This returns even if the probe is stuck in the kernel."""
     # Not subprocess.run, which waits without limit for the process that it has killed.
     probe = subprocess.Popen(
-        [sys.executable, "-c", script + _REPORT],
+        [sys.executable, "-c", script + _PRINT_REPORT],
         env=env,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -190,7 +202,7 @@ def run_probe(script: str, env: Mapping[str, str], is_cancelled: Callable[[], bo
     while (now := clock.now()) < _PROBE_S and not is_ending:
         with suppress(subprocess.TimeoutExpired):
             output, _ = probe.communicate(timeout=TICK_S)
-            return _report(output, probe.returncode)
+            return _parse_report(output, probe.returncode)
         if now - asked_at >= _CANCEL_POLL_S:  # a cancel signals only ranks that have started
             asked_at, is_ending = now, is_cancelled()
         is_ending |= _is_abandoned.is_set()
@@ -204,7 +216,7 @@ def run_probe(script: str, env: Mapping[str, str], is_cancelled: Callable[[], bo
     return Report(error=f"no answer in {_PROBE_S} s", end="hung")
 
 
-def _report(output: str, code: int) -> Report:
+def _parse_report(output: str, code: int) -> Report:
     for line in output.splitlines():
         if line.startswith(_MARK):
             return msgspec.json.decode(line.removeprefix(_MARK), type=Report)

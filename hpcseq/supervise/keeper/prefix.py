@@ -18,17 +18,14 @@ _PROBE_S = 120
 
 
 def check(prefix: Sequence[str], env: Mapping[str, str], folder: str) -> list[CheckResult]:
-    """Run `env` under the prefix. One that cannot run `env` at all gets no verdict."""
+    """Run `env` under the prefix, and report what it hides. Report nothing if `env` cannot run."""
     if not prefix:
         return []
     program = Path(folder, prefix[0]) if "/" in prefix[0] else prefix[0]
     if not shutil.which(program, path=env.get("PATH")):
         text = f"cluster.prefix starts with {prefix[0]}, which is no program on this node"
-        return [
-            CheckResult(
-                "error", f"{text}; correct it, or load it in cluster.setup", "cluster.prefix"
-            )
-        ]
+        fix = "correct it, or load it in cluster.setup"
+        return [CheckResult("error", f"{text}; {fix}", "cluster.prefix")]
     try:
         printed = subprocess.run(
             [*prefix, "env", f"{variables.PREFIX_PROBE}=1", "env"],

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import psutil
 
-# Its input closes when the keeper dies, however that happens, and then it ends the rank's session.
+# The guard is a shell that reads the rank's pid from the keeper. Its input closes when the keeper
+# dies, however that happens, and it then kills the rank's session and removes its shared folder.
 _GUARD = """trap '' HUP INT QUIT TERM USR1 USR2
 read leader && { read _; kill -KILL "-$leader"; pkill -KILL -s "$leader"; }
 rm -rf "$0"
 """
-# It dies of a signal that is sent to every process of the job, as Slurm's are, and so tells such a
-# signal from one that only the keeper got.
+# The canary is a shell that dies of a signal sent to every process of the job, as Slurm's are. That
+# tells such a signal from one that only the keeper got.
 _CANARY = "trap '' HUP QUIT USR1 USR2; read _"
 # These pass a signal on to their child, which would then get it twice.
 _FORWARDERS = ("timeout", "uv", "starter", "starter-suid", "appinit", "sinit", "tini", "dumb-init")
@@ -30,24 +31,28 @@ _POLL_S = 0.02
 
 
 class ProcessTree:
-    """Made before the rank starts, so that there is no moment without a guard."""
+    """The processes of one rank. The one that the keeper starts is their leader.
 
-    def __init__(self, scratch_dir: Path, fork_server_pid: Callable[[], int | None]) -> None:
-        if sys.platform == "linux":  # orphans come to us, daemons too
+    Create it before the rank starts, so that there is no moment without a guard.
+    """
+
+    def __init__(self, shared_dir: Path, fork_server_pid: Callable[[], int | None]) -> None:
+        if sys.platform == "linux":  # adopt the rank's orphans, daemons too
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._leader: int
-        self._scratch_dir, self._fork_server_pid = scratch_dir, fork_server_pid
-        self._guard, self._canary = _start_shell(_GUARD, scratch_dir), _start_shell(_CANARY)
+        self._shared_dir, self._fork_server_pid = shared_dir, fork_server_pid
+        self._guard, self._canary = _start_shell(_GUARD, shared_dir), _start_shell(_CANARY)
         self._missed_signal = False
 
     def adopt(self, leader: int) -> None:
+        """Take charge of the rank that has just started."""
         self._leader = leader
         self._missed_signal = self._canary.poll() is not None  # it came before the rank began
         assert self._guard.stdin
         os.write(self._guard.stdin.fileno(), f"{leader}\n".encode())
 
     def has_received(self, signum: signal.Signals) -> bool:
-        """Whether someone has sent this SIGTERM or SIGINT to every process of the rank."""
+        """Return whether someone has sent this SIGTERM or SIGINT to every process of the rank."""
         return self._canary.poll() == -signum and not self._missed_signal
 
     def ask_to_stop(self, signum: signal.Signals) -> None:
@@ -55,11 +60,12 @@ class ProcessTree:
         _send(signum, [each for each in self._members() if not _is_spared(each)])
 
     def kill_group(self) -> None:
+        """Kill the leader's process group. `end` finds those that have left it."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._leader, signal.SIGKILL)
 
     def interpreter(self) -> psutil.Process | None:
-        """The topmost Python process, which a shell script may have started."""
+        """Return the topmost Python process, which a shell script may have started."""
         with suppress(psutil.Error):
             leader = psutil.Process(self._leader)
             for process in (leader, *leader.children(recursive=True)):
@@ -70,12 +76,14 @@ class ProcessTree:
 
     def reap(self) -> bool:
         """Reap the processes that have died as our orphans, and return whether any is left."""
-        found = False
+        is_any_left = False
         for process in self._members():
             with suppress(psutil.Error, ChildProcessError):
                 is_zombie = process.status() == psutil.STATUS_ZOMBIE
-                found |= not (is_zombie and os.waitpid(process.pid, os.WNOHANG)[0])
-        return found
+                is_reaped = is_zombie and os.waitpid(process.pid, os.WNOHANG)[0]
+                if not is_reaped:
+                    is_any_left = True
+        return is_any_left
 
     def running_pids(self) -> set[int]:
         pids = set()
@@ -86,7 +94,7 @@ class ProcessTree:
         return pids
 
     async def end(self) -> None:
-        """Once the leader is dead, see to the rest."""
+        """Once the leader is dead, kill the rest, wait until they are gone, and `close`."""
         self.kill_group()
         while self.reap():
             _send(signal.SIGKILL, self._members())
@@ -94,20 +102,20 @@ class ProcessTree:
         self.close()
 
     def close(self) -> None:
+        """End the guard and the canary, and remove the rank's shared-memory folder."""
         for shell in (self._guard, self._canary):
             shell.kill()
             shell.communicate()
-        shutil.rmtree(self._scratch_dir, ignore_errors=True)
+        shutil.rmtree(self._shared_dir, ignore_errors=True)
 
     def _members(self) -> list[psutil.Process]:
+        """Return the keeper's descendants, but for its own helpers."""
         # The rank left the keeper's session, where Slurm's commands may be running.
-        members, others = (
-            [],
-            (os.getsid(0), self._guard.pid, self._canary.pid, self._fork_server_pid()),
-        )
+        own_sessions = (os.getsid(0), self._guard.pid, self._canary.pid, self._fork_server_pid())
+        members = []
         for process in psutil.Process().children(recursive=True):
             with suppress(ProcessLookupError):
-                if os.getsid(process.pid) not in others:
+                if os.getsid(process.pid) not in own_sessions:
                     members.append(process)
         return members
 
@@ -129,6 +137,7 @@ def _send(signum: signal.Signals, processes: list[psutil.Process]) -> None:
 
 
 def _is_spared(process: psutil.Process) -> bool:
+    """Return whether the stop signal must not be sent to this process."""
     with suppress(psutil.Error):
         if process.name() in _HELPERS or (process.name() in _FORWARDERS and process.children()):
             return True
@@ -136,7 +145,7 @@ def _is_spared(process: psutil.Process) -> bool:
 
 
 def _serves_a_container(process: psutil.Process) -> bool:
-    """Whether it serves files through FUSE, as `squashfuse` does those of an image."""
+    """Return whether it serves files through FUSE, as `squashfuse` does those of an image."""
     with suppress(OSError):
         for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
             with suppress(OSError):
