@@ -4,7 +4,8 @@ import sys
 
 
 def notice(text: str) -> None:
-    print(f"hpcseq: {escaped(text)}", file=sys.stderr, flush=True)
+    # With its newline in one write, or the lines of two threads could run together.
+    print(f"hpcseq: {escaped(text)}\n", end="", file=sys.stderr, flush=True)
 
 
 def escaped(text: str, but: str = "") -> str:

@@ -6,32 +6,27 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, fields, is_dataclass
 from difflib import get_close_matches
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.config_store import ConfigStore
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from hpcseq.config import paths, texts
+from hpcseq.config import hydra_adapter, paths
 from hpcseq.config.models import SCHEMAS, EncoderDecoder
-from hpcseq.config.schema import CPUS_KEY, Config
+from hpcseq.config.schema import CPUS_KEY, Config, is_text_key
 from hpcseq.config.source import YamlSource
 from hpcseq.errors import UsageError, suggest
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 _PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_NO_NAME = re.compile(r"(?i)^(\w+)=(true|false|[\d.]+)$")
-_FREE_KEY = re.compile(r"(args|cluster\.sbatch|cluster\.env)[.=]")
+_BOOLEAN_OR_NUMBER_OVERRIDE = re.compile(r"(?i)^(\w+)=(true|false|[\d.]+)$")
+_FREE_KEY = re.compile(r"(args|cluster\.sbatch|cluster\.env)[.=]")  # sections that take any key
+_NUMBER = r"[-+]?\.?\d[\d_.]*(?:[eE][-+]?\d+)?"
 
 
 class Composer:
@@ -43,47 +38,61 @@ class Composer:
     def __init__(self, config_dir: Path | None = None) -> None:
         if config_dir and not config_dir.is_dir():
             raise UsageError(f"--config-dir {config_dir} is not a folder; check the path")
-        Plugins.instance()  # registers Hydra's own sources and defaults
-        SourcesRegistry.instance().register(YamlSource)
-        ConfigStore.instance().store("hpcseq_schema", Config)
-        for name, schema in SCHEMAS.items():
-            ConfigStore.instance().store(f"{name}_schema", schema, group="model")
-        search_path = ConfigSearchPathImpl()
-        search_path.append("hydra", "pkg://hydra.conf")
-        search_path.append("user", f"hpcseq://{(config_dir or Path('conf')).absolute()}")
-        search_path.append("hpcseq", f"hpcseq://{_PACKAGED_CONF}")
-        search_path.append("schema", "structured://")
-        self.loader = ConfigLoaderImpl(search_path)
+        folders = [("user", (config_dir or Path("conf")).absolute()), ("hpcseq", _PACKAGED_CONF)]
+        schemas: dict[str, type] = {"hpcseq_schema": Config}
+        schemas |= {f"model/{name}_schema": schema for name, schema in SCHEMAS.items()}
+        self._loader = hydra_adapter.config_loader(YamlSource, folders, schemas)
+        self._groups: list[str] | None = None
 
     def compose(self, overrides: Sequence[str]) -> Config:
-        """The checked config, with its interpolations filled in and its paths absolute."""
-        config = Resolver(self, self.tree(overrides)).config()
+        """Return the checked config, with its interpolations filled in and its paths absolute."""
+        config = self.compose_unchecked(overrides)
         config.check()
         return config
 
+    def compose_unchecked(self, overrides: Sequence[str]) -> Config:
+        """Compose without `Config.check`, for overrides that are only a part of a config."""
+        with hydra_adapter.LOCK:
+            return Resolver(self, self.tree(overrides)).config()
+
     def tree(self, overrides: Sequence[str]) -> DictConfig:
-        """What Hydra composes."""
-        forced = [f"++{line}" if _FREE_KEY.match(line) else line for line in overrides]
-        forced = list(map(texts.quoted, forced))
-        forced = [re.sub(r"^\+(experiment=)", r"\1", line) for line in forced]  # a Hydra habit
+        """Return the tree that Hydra composes, with its interpolations still unresolved."""
+        with hydra_adapter.LOCK:
+            lines = [self._for_hydra(line) for line in overrides]
+            with self.as_usage_errors():
+                return self._loader.load_configuration("hpcseq", lines, RunMode.RUN)
+
+    def _for_hydra(self, override: str) -> str:
+        """Rewrite an override so that Hydra reads it as the user meant it."""
+        if _FREE_KEY.match(override):
+            override = f"++{override}"  # adds the key if it is new
+        override = quote_numbers(override)
+        # Hydra users add the `+` by habit, but `experiment` is in the defaults list already.
+        override = re.sub(r"^\+(experiment=)", r"\1", override)
         # Hydra takes `restart=false` for a boolean, and its error then names no option.
-        forced = [_NO_NAME.sub(self._as_option, line) for line in forced]
-        with self.explained():
-            return self.loader.load_configuration("hpcseq", forced, RunMode.RUN)
+        return _BOOLEAN_OR_NUMBER_OVERRIDE.sub(self._as_option, override)
 
     def _as_option(self, override: re.Match[str]) -> str:
         group, value = override.groups()
         return f"{group}='{value}'" if group in self.groups else override[0]
 
-    @cached_property
+    @property
     def groups(self) -> list[str]:
-        return self.loader.list_groups("")
+        """The names of the config groups, such as `model` and `cluster`."""
+        # No cached_property: before Python 3.12 it has a lock too, and the two could deadlock.
+        with hydra_adapter.LOCK:
+            if self._groups is None:
+                self._groups = self._loader.list_groups("")
+            return self._groups
 
     def options(self, group: str) -> list[str]:
-        return [name for name in self.loader.get_group_options(group) if "_schema" not in name]
+        """Return the options of a config group that a user may choose."""
+        with hydra_adapter.LOCK:
+            names = self._loader.get_group_options(group)
+        return [name for name in names if "_schema" not in name]
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def as_usage_errors(self) -> Iterator[None]:
         """Turn the errors of Hydra and OmegaConf into one line that ends with the fix."""
         try:
             yield
@@ -109,7 +118,7 @@ class Resolver:
         self._stale = {section for section in unresolved if "${" in str(unresolved[section])}
         # While it is unset, `${resources.cpus_per_proc}` reads as 1: programs expect a number.
         self._are_cpus_unset = (unresolved.get("resources") or {}).get("cpus_per_proc", 1) is None
-        with composer.explained():
+        with composer.as_usage_errors():
             if self._are_cpus_unset:
                 OmegaConf.update(tree, CPUS_KEY, 1)
             values: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
@@ -121,12 +130,12 @@ class Resolver:
         if key == CPUS_KEY:
             self._are_cpus_unset = value is None
             value = 1 if value is None else value
-        with self._composer.explained():
+        with self._composer.as_usage_errors():
             OmegaConf.update(self._tree, key, value)
         self._stale.add(section)
 
     def config(self) -> Config:
-        with self._composer.explained():
+        with self._composer.as_usage_errors():
             for section in self._stale:
                 value = self._tree[section]
                 if OmegaConf.is_config(value):
@@ -146,6 +155,14 @@ class Resolver:
         if config.data.dir is not None:
             config.data.dir = os.path.abspath(paths.expanded(config.data.dir))  # noqa: PTH100
         return config
+
+
+def quote_numbers(override: str) -> str:
+    """Quote the numbers in the value, list or sweep of a text key, so that they stay text."""
+    key, equals, value = override.partition("=")
+    if is_text_key(key.lstrip("+")) and not re.search(r"['\"(\\]", value):
+        value = re.sub(rf"(?<![^,\[])\s*({_NUMBER})\s*(?![^,\]])", r"'\1'", value)
+    return f"{key}{equals}{value}"
 
 
 def _explain(error: BaseException) -> UsageError:

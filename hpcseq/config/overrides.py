@@ -10,8 +10,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from hpcseq.config import texts
-from hpcseq.config.compose import Composer, Resolver
+from hpcseq.config import hydra_adapter
+from hpcseq.config.compose import Composer, quote_numbers
 from hpcseq.config.request import PLACEMENT_KEYS, as_values, lookup
 from hpcseq.config.schema import Config
 from hpcseq.errors import UsageError
@@ -26,7 +26,8 @@ def parse(line: str) -> Override:
     if re.match(r"[+~]*hydra[./]", line):
         raise UsageError(f"{line} would have no effect, since hpcseq launches by itself; drop it")
     try:
-        return _PARSER.parse_overrides([texts.quoted(line)])[0]
+        with hydra_adapter.LOCK:
+            return _PARSER.parse_overrides([quote_numbers(line)])[0]
     except HydraException:
         key = line.partition("=")[0]
         raise UsageError(
@@ -40,9 +41,7 @@ class Amendment:
 
     def __init__(self, overrides: Sequence[str], composer: Composer) -> None:
         self._keys = [parse(line).key_or_group for line in overrides]
-        self._values = (
-            as_values(Resolver(composer, composer.tree(overrides)).config()) if overrides else {}
-        )
+        self._values = as_values(composer.compose_unchecked(overrides)) if overrides else {}
         for key in self._keys:
             if not f"{key}.".startswith(tuple(f"{free}." for free in PLACEMENT_KEYS)):
                 raise UsageError(

@@ -3,7 +3,7 @@
 import math
 import re
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from hpcseq.config import units
@@ -286,3 +286,24 @@ class Config:
                 f"restart.warn_before={self.restart.warn_before} leaves nothing of "
                 f"resources.time={self.resources.time}; shorten the one or lengthen the other"
             )
+
+
+def is_text_key(key: str) -> bool:
+    """Return whether a key's value is text even if it looks like a number.
+
+    The account `2024_01` must not become 202401, nor the name `1.10` become 1.1.
+    """
+    return key in _TEXT_KEYS or key.startswith(("cluster.sbatch.", "cluster.env."))
+
+
+def _text_keys(section: Any, prefix: str = "") -> set[str]:
+    found = set()
+    for each in fields(section):
+        if is_dataclass(each.type):
+            found |= _text_keys(each.type, f"{prefix}{each.name}.")
+        elif each.type in (str, str | None, list[str]):
+            found.add(prefix + each.name)
+    return found
+
+
+_TEXT_KEYS = {"after", *_text_keys(Config)}

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, get_origin
 
 import yaml
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
-from hpcseq.config import texts
-from hpcseq.config.schema import Config
+from hpcseq.config.hydra_adapter import FileSource
+from hpcseq.config.schema import Config, is_text_key
 from hpcseq.errors import UsageError
 
 _SCALARS = {
@@ -56,22 +55,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class YamlSource(FileConfigSource):
+class YamlSource(FileSource):
     @staticmethod
     def scheme() -> str:
         return "hpcseq"
 
-    def _normalize_file_name(self, filename: str) -> str:  # type: ignore[override]
-        """Hydra itself does not read .yml files."""
-        if filename.endswith((".yaml", ".yml")):
-            return filename
-        short, usual = f"{filename}.yml", f"{filename}.yaml"
-        return short if self.is_config(short) and not self.is_config(usual) else usual
-
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
+        file = self.file_of(config_path)
         text = _read_text(file)
-        header = self._get_header_dict(text)
+        header = self.header_of(text)
         if config_path.startswith("experiment/"):  # it has no keys of its own
             header["package"] = header["package"] or "_global_"
         package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
@@ -111,7 +103,7 @@ def _adapt(node: yaml.Node, key: str, file: Path) -> None:
     elif isinstance(node, yaml.SequenceNode):
         for inner in node.value:
             _adapt(inner, key, file)
-    elif texts.is_text(key) and node.tag.endswith((":int", ":float")):
+    elif is_text_key(key) and node.tag.endswith((":int", ":float")):
         node.tag = "tag:yaml.org,2002:str"
 
 

@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.override_parser.types import Glob, Override, RangeSweep
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from hpcseq.config import hydra_adapter
 from hpcseq.config.compose import Composer, Resolver
 from hpcseq.config.overrides import parse
 from hpcseq.config.request import Request, as_values, flat
@@ -22,19 +23,27 @@ _MAX_TREES = 1000
 Axis = list[str]  # one override's choices, as overrides
 
 
+class Grid(NamedTuple):
+    """A sweep over every combination of its axes."""
+
+    axes: list[Axis]
+    swept: list[str]  # the keys that are given as sweeps
+
+
 def requests(
     overrides: Sequence[str], command: Sequence[str], composer: Composer, *, multirun: bool
 ) -> list[Request]:
     """One checked request for each distinct point of the sweep."""
-    points = Points(composer)
-    grids = _grids([parse(line) for line in overrides], points, multirun)
-    _limit(sum(math.prod(map(len, axes)) for axes, _ in grids))
-    twins: dict[tuple[str, str], list[Request]] = {}
-    for axes, swept in grids:
-        for point in itertools.product(*axes):
-            request = Request.of(points.compose(point), command, swept)
-            twins.setdefault((request.config.root, request.id), []).append(request)
-    return [request for alike in twins.values() for request in _told_apart(alike)]
+    points = PointComposer(composer)
+    by_id: dict[tuple[str, str], list[Request]] = {}
+    with hydra_adapter.LOCK:
+        grids = _grids([parse(line) for line in overrides], points, multirun)
+        _check_size(sum(math.prod(map(len, grid.axes)) for grid in grids))
+        for grid in grids:
+            for point in itertools.product(*grid.axes):
+                request = Request.of(points.compose(point), command, grid.swept)
+                by_id.setdefault((request.config.root, request.id), []).append(request)
+    return [request for same_id in by_id.values() for request in _with_distinct_ids(same_id)]
 
 
 def one_request(overrides: Sequence[str], command: Sequence[str], composer: Composer) -> Request:
@@ -45,7 +54,7 @@ def one_request(overrides: Sequence[str], command: Sequence[str], composer: Comp
     return replace(first, config=replace(first.config, after=None))
 
 
-class Points:
+class PointComposer:
     """Composes as Hydra does, but once for all the points that differ only in plain values."""
 
     def __init__(self, composer: Composer) -> None:
@@ -71,7 +80,7 @@ class Points:
     def sweep_in_files(self, lines: Sequence[str]) -> tuple[list[Override], bool]:
         """What `hydra.sweeper.params` sweeps, and whether `hydra.mode` stands in for -m."""
         tree = self.composer.tree(lines)
-        with self.composer.explained():
+        with self.composer.as_usage_errors():
             sweeper: Any = OmegaConf.to_container(tree.hydra.sweeper)
             is_multirun = tree.hydra.mode == RunMode.MULTIRUN
         with suppress(UsageError):  # it may lack a value that the file's sweep gives
@@ -102,12 +111,10 @@ class Points:
         )
 
 
-def _grids(
-    typed: list[Override], points: Points, multirun: bool
-) -> list[tuple[list[Axis], list[str]]]:
+def _grids(typed: list[Override], points: PointComposer, multirun: bool) -> list[Grid]:
     """The axes and the swept keys, for each experiment: its file may add a sweep of its own."""
     axes = [_axis(override, points.composer) for override in typed]
-    _limit(math.prod(map(len, axes)))
+    _check_size(math.prod(map(len, axes)))
     keys = [override.key_or_group for override in typed]
     experiments = [
         axis if key == "experiment" else [None] for key, axis in zip(keys, axes, strict=True)
@@ -123,7 +130,7 @@ def _grids(
                 f"{sweeps[0].input_line} is a sweep; add -m to run it, or write a list as [a,b]"
             )
         own[:0] = [_axis(override, points.composer) for override in added]
-        grids.append((own, [override.key_or_group for override in sweeps]))
+        grids.append(Grid(own, [override.key_or_group for override in sweeps]))
     return grids
 
 
@@ -135,7 +142,8 @@ def _axis(override: Override, composer: Composer) -> Axis:
         choices = sweep.filter(composer.options(override.key_or_group))
     elif isinstance(sweep, RangeSweep):
         if sweep.step and sweep.stop is not None and sweep.start is not None:
-            _limit(count := (sweep.stop - sweep.start) / sweep.step)
+            count = (sweep.stop - sweep.start) / sweep.step
+            _check_size(count)
             choices = list(override.sweep_string_iterator()) if count > 0 else []
     elif override.is_discrete_sweep():
         choices = list(override.sweep_string_iterator())
@@ -144,19 +152,19 @@ def _axis(override: Override, composer: Composer) -> Axis:
     return [f"{override.get_key_element()}={choice}" for choice in choices]
 
 
-def _limit(runs: float) -> None:
+def _check_size(runs: float) -> None:
     if runs > MAX_SWEEP:
         raise UsageError(f"the sweep has more than {MAX_SWEEP:,} runs; split it")
 
 
-def _told_apart(alike: list[Request]) -> list[Request]:
+def _with_distinct_ids(same_id: list[Request]) -> list[Request]:
     """A swept group, such as `experiment`, may vary nothing but keys that ids leave out."""
-    if len(alike) == 1:
-        return alike
-    values = [flat(as_values(request.config)) for request in alike]
+    if len(same_id) == 1:
+        return same_id
+    values = [flat(as_values(request.config)) for request in same_id]
     keys = dict.fromkeys(key for each in values for key in each)
     varied = [key for key in keys if any(each.get(key) != values[0].get(key) for each in values)]
-    if CPUS_KEY in varied and CPUS_KEY in alike[0].swept:
+    if CPUS_KEY in varied and CPUS_KEY in same_id[0].swept:
         raise UsageError(f"{CPUS_KEY}=null and =1 give the same id; run each under its own name")
-    found = (replace(request, swept=[*request.swept, *varied]) for request in alike)
+    found = (replace(request, swept=[*request.swept, *varied]) for request in same_id)
     return list({request.id: request for request in found}.values())

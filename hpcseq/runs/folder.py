@@ -302,6 +302,8 @@ class RunFolder:
         """When the attempt last left a trace."""
         times = []
         for path in self._attempt_dir(attempt).glob("[!.]*"):
+            if path == self.events_file(attempt):  # it may grow long after the ranks have gone
+                continue
             with suppress(FileNotFoundError):  # `staging` may be going
                 times.append(path.stat().st_mtime)
         return max(times)

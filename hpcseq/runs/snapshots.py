@@ -134,9 +134,10 @@ class StoredSnapshot:
         return _real(self.dir.parents[1])
 
     def _is_own_link(self, path: Path) -> bool:
-        return (self.dir / path).is_symlink() and (
-            self.dir / path
-        ).readlink() == self.project / path
+        try:
+            return (self.dir / path).readlink() == self.project / path
+        except OSError:  # it is not a link, or another submitter has just removed it
+            return False
 
     def _strays_in(self, parent: Path, source_folders: set[Path]) -> Iterator[Path]:
         files.refresh(self.dir / parent)

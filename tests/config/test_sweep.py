@@ -62,7 +62,7 @@ def outcome(compose, lines):
 @settings(max_examples=15)
 @given(points())
 def test_the_shortcut_gives_what_hydra_composes(composer, points):
-    shortcut = sweep.Points(composer)
+    shortcut = sweep.PointComposer(composer)
     for lines in points:
         assert outcome(shortcut.compose, lines) == outcome(composer.compose, lines)
 
