@@ -1,4 +1,4 @@
-"""From config folders and overrides to one checked config."""
+"""Composes one checked config from the config folders and a list of overrides."""
 
 import os
 import re
@@ -30,9 +30,10 @@ _NUMBER = r"[-+]?\.?\d[\d_.]*(?:[eE][-+]?\d+)?"
 
 
 class Composer:
-    """Composes configs from the user's folder, then the packaged one.
+    """Composes configs from the user's folder, and from the packaged one for what that lacks.
 
-    It leaves Hydra's global instance alone, so it also works inside a Hydra app.
+    The user's folder is `config_dir`, or else `./conf`. A composer may be used from several
+    threads. It leaves Hydra's global instance alone, so it also works inside a Hydra app.
     """
 
     def __init__(self, config_dir: Path | None = None) -> None:
@@ -93,7 +94,7 @@ class Composer:
 
     @contextmanager
     def as_usage_errors(self) -> Iterator[None]:
-        """Turn the errors of Hydra and OmegaConf into one line that ends with the fix."""
+        """Turn an error of Hydra or OmegaConf into a UsageError that ends with the fix."""
         try:
             yield
         except MissingConfigException as error:
@@ -108,14 +109,20 @@ class Composer:
 
 
 class Resolver:
-    """Turns a tree into a config, and after a change reads only the sections that may differ."""
+    """Turns a tree that Hydra composed into a `Config`, again and again as its values change.
+
+    Resolving is slow, so each `config` call resolves only the sections that were changed or that
+    hold an interpolation. The caller must hold `hydra_adapter.LOCK`.
+    """
 
     def __init__(self, composer: Composer, tree: DictConfig) -> None:
         self._composer, self._tree = composer, tree
         with open_dict(tree):
             del tree["hydra"]
         unresolved: Any = OmegaConf.to_container(tree)
-        self._stale = {section for section in unresolved if "${" in str(unresolved[section])}
+        self._sections_to_resolve = {
+            section for section in unresolved if "${" in str(unresolved[section])
+        }
         # While it is unset, `${resources.cpus_per_proc}` reads as 1: programs expect a number.
         self._are_cpus_unset = (unresolved.get("resources") or {}).get("cpus_per_proc", 1) is None
         with composer.as_usage_errors():
@@ -126,17 +133,19 @@ class Resolver:
         self._values: dict[str, Any] = values
 
     def change(self, key: str, value: Any) -> None:
+        """Set one value in the tree, by its dotted key."""
         section = key.partition(".")[0]
         if key == CPUS_KEY:
             self._are_cpus_unset = value is None
             value = 1 if value is None else value
         with self._composer.as_usage_errors():
             OmegaConf.update(self._tree, key, value)
-        self._stale.add(section)
+        self._sections_to_resolve.add(section)
 
     def config(self) -> Config:
+        """Return the config that the tree holds now. `Config.check` is left to the caller."""
         with self._composer.as_usage_errors():
-            for section in self._stale:
+            for section in self._sections_to_resolve:
                 value = self._tree[section]
                 if OmegaConf.is_config(value):
                     value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
@@ -147,9 +156,11 @@ class Resolver:
             raise UsageError(f"{str(error).replace('`$.', '`')}; give it that type") from None
         if self._are_cpus_unset:
             config.resources.cpus_per_proc = None
-        if (schema := OmegaConf.get_type(self._tree.model)) and issubclass(schema, EncoderDecoder):
+        schema = OmegaConf.get_type(self._tree.model)
+        if schema and issubclass(schema, EncoderDecoder):  # a built-in model
             config.data.check()
-            (model := schema(**config.model)).check()
+            model = schema(**config.model)
+            model.check()
             model.check_data(config.data)
         config.root = str(paths.resolved(config.root or "runs"))
         if config.data.dir is not None:
@@ -166,6 +177,7 @@ def quote_numbers(override: str) -> str:
 
 
 def _explain(error: BaseException) -> UsageError:
+    """Reword an error of Hydra or OmegaConf. They tell most kinds apart only in their text."""
     first_line = str(error).strip().partition("\n")[0].rstrip(".")
     key = getattr(error, "full_key", None)
     if key and re.match("Key '.*' (is )?not in", first_line):
@@ -180,6 +192,7 @@ def _explain(error: BaseException) -> UsageError:
 
 
 def _unknown_key(key: str, owner: Any) -> UsageError:
+    """Return the error for a key that the dataclass `owner` lacks, with the likeliest fix."""
     if key.startswith("hydra."):
         return UsageError(f"unknown key {key}; hpcseq reads hydra.sweeper.params and hydra.mode")
     model = owner if owner in SCHEMAS.values() else SCHEMAS["transformer"]
@@ -191,7 +204,8 @@ def _unknown_key(key: str, owner: Any) -> UsageError:
     # A key given without its section, as in `steps=100`, is nearest to its full name.
     nearest = next((name for name in known if name.endswith(f".{key}")), key)
     section, dot, _ = key.partition(".")
-    if siblings := [name for name in known if dot and name.startswith(f"{section}.")]:
+    siblings = [name for name in known if name.startswith(f"{section}.")]
+    if dot and siblings:
         names = [name.removeprefix(f"{section}.") for name in siblings]
         is_near = get_close_matches(key.removeprefix(f"{section}."), names)
         fix = suggest(key, siblings) if is_near else f"{section} has {', '.join(names)}"
@@ -201,14 +215,17 @@ def _unknown_key(key: str, owner: Any) -> UsageError:
 
 
 def _refuse_unknown_keys(tree: DictConfig, values: dict[str, Any], prefix: str = "") -> None:
-    """Hydra adds any key that is given with `+`, misspelt or not."""
+    """Raise UsageError for a key that is not in the schema.
+
+    Hydra adds any key that is given with `+`, misspelt or not.
+    """
     schema = OmegaConf.get_type(tree)
     if not is_dataclass(schema):
         return
     known = {field.name for field in fields(schema)}
     for key, value in values.items():
         if key not in known:
-            while isinstance(value, dict) and value:
+            while isinstance(value, dict) and value:  # spell the key out, as the user typed it
                 inner, value = next(iter(value.items()))
                 key = f"{key}.{inner}"
             raise _unknown_key(f"{prefix}{key}", schema)

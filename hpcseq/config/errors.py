@@ -1,4 +1,4 @@
-"""Where release 0.1 had UsageError. The pickles of queued Hydra jobs may name it here."""
+"""Keeps `UsageError` importable from here, where release 0.1's pickled Hydra jobs look for it."""
 
 from hpcseq.errors import UsageError
 

@@ -1,4 +1,4 @@
-"""A config as the plain YAML file that a run keeps."""
+"""Writes and reads `frozen.yaml`, the fully resolved config that a run keeps."""
 
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from hpcseq.errors import UsageError
 # libyaml is several times faster, but not every build of PyYAML has it.
 _Dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_CPUS_UNSET = "cpus_per_proc_is_default"
+_CPUS_UNSET = "cpus_per_proc_is_default"  # marks a `cpus_per_proc: 1` that stands for "unset"
 
 
 def dump(config: Config) -> str:
+    """Return the config as plain YAML."""
     values = as_values(config)
     if config.resources.cpus_per_proc is None:  # programs that read the file expect a number
         values["resources"] |= {"cpus_per_proc": 1, _CPUS_UNSET: True}
@@ -23,6 +24,7 @@ def dump(config: Config) -> str:
 
 
 def load(path: Path) -> Config:
+    """Read a config that `dump` wrote. Raises UsageError if the file is missing or damaged."""
     # Not through OmegaConf, which would read a literal `${x}` as an interpolation once more.
     try:
         values = yaml.load(path.read_bytes(), _Loader)

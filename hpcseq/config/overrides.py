@@ -1,4 +1,4 @@
-"""Command-line overrides: reading them, and what they change in a frozen config."""
+"""Parses command-line overrides, and applies those of `hpcseq resume` to a frozen config."""
 
 import re
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ _PARSER = OverridesParser.create()
 
 @lru_cache(maxsize=4096)
 def parse(line: str) -> Override:
+    """Parse one override such as `seed=1,2`. The result is cached, so do not change it."""
     if "=" not in line and not line.startswith("~"):
         raise UsageError(f"{line!r} is not KEY=VALUE; put -- before a command to run")
     if re.match(r"[+~]*hydra[./]", line):
@@ -37,7 +38,10 @@ def parse(line: str) -> Override:
 
 
 class Amendment:
-    """New values for keys that do not decide a run's result."""
+    """The overrides given to `hpcseq resume`.
+
+    They may change only `PLACEMENT_KEYS`, since any other key would make it a different run.
+    """
 
     def __init__(self, overrides: Sequence[str], composer: Composer) -> None:
         self._keys = [parse(line).key_or_group for line in overrides]
@@ -50,6 +54,7 @@ class Amendment:
                 )
 
     def applied_to(self, config: Config) -> Config:
+        """Return a checked copy of the config, with only the overridden keys changed."""
         values = as_values(config)
         for key in self._keys:
             parent, _, last = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""Paths as users type them."""
+"""Reads paths as users type them, and raises UsageError for those that cannot be used."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,10 @@ def expanded(path: str) -> Path:
 
 
 def resolved(path: str) -> Path:
-    """Expand a leading `~`, and follow links. A loop of links shows when the path is used."""
+    """Return the absolute path, with `~` expanded and links followed.
+
+    A loop of links raises nothing here, but only when the path is used.
+    """
     if "\0" in path:
         raise UsageError(f"the path {path!r} holds a null character; remove it")
     return Path(os.path.realpath(expanded(path)))

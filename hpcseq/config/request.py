@@ -1,4 +1,4 @@
-"""What a user asks to run, and the id that follows from it."""
+"""A request for one run, and how the run's id is derived from it."""
 
 import hashlib
 import json
@@ -17,23 +17,30 @@ from hpcseq.config.models import defaults_of
 from hpcseq.config.schema import CPUS_KEY, Config
 from hpcseq.errors import UsageError
 
-# Keys that say where and how carefully a run runs, and not what comes of it.
+# Keys that say where and how carefully a run runs, but do not change its result or its id.
 PLACEMENT_KEYS = ("cluster", "resources", "restart", "checkpoint", "snapshot", "train.log_every")
 _LEFT_OUT = tuple(f"{key}." for key in ("root", *PLACEMENT_KEYS))
-# Any other `${...}` in a command, such as `${RANK}`, is the shell's.
+# A config key in a command. Any other `${...}` in a command, such as `${RANK}`, is the shell's.
 _REFERENCE = re.compile(r"\$\{(seed|\w+(?:\.[\w-]+)+)\}")
 
 
 @dataclass(frozen=True)
 class Request:
-    config: Config
+    """What a user asks to run: a config, a command, and the folder to start it in."""
+
+    config: Config  # composed and checked
     command: list[str]  # empty for the built-in trainer
-    cwd: str
+    cwd: str  # the folder in which the ranks start
+    # Keys that a sweep varies; they count towards the id even if placement keys.
     swept: Sequence[str] = ()
-    known_id: str | None = None  # of a run that exists
+    known_id: str | None = None  # set when resuming, in place of the derived id
 
     @classmethod
     def of(cls, config: Config, command: Sequence[str], swept: Sequence[str] = ()) -> "Request":
+        """Make a request that starts in the current folder.
+
+        References such as `${args.lr}` in the command are filled in from the config.
+        """
         values = as_values(config)
         values["resources"]["cpus_per_proc"] = config.resources.cpus_per_proc or 1  # never "null"
         words, cwd = [_fill(word, values) for word in command], str(Path.cwd())
@@ -41,7 +48,8 @@ class Request:
         for word in words:
             _check_text("the command's word", word)
         for key, value in flat(values).items():
-            for text in (key, *(value if isinstance(value, list) else [value])):
+            items = value if isinstance(value, list) else [value]
+            for text in (key, *items):
                 if isinstance(text, str) and not text.isprintable():
                     _check_text(f"{key}'s text", text)
         return cls(config, words, cwd, swept)
@@ -53,7 +61,7 @@ class Request:
 
     @property
     def keys(self) -> dict[str, Any]:
-        """Those that decide the id."""
+        """The config's values that decide the id, by their dotted names."""
         kept = tuple(f"{key}." for key in self.swept)
         return {
             key: value
@@ -63,35 +71,40 @@ class Request:
 
     @cached_property
     def id(self) -> str:
+        """The run's name, and a hash of its keys, its command and the command's folder.
+
+        Stored runs are found by it, so the same request must give the same id in every release.
+        """
         if self.known_id:
             return self.known_id
         # Keys at their defaults stay out of the hash, so a key added later changes no id.
         defaults = _DEFAULTS | flat(defaults_of(self.config.model), "model.")
-        facts = {
+        hashed = {
             key: value
             for key, value in self.keys.items()
             if key not in defaults or repr(value) != repr(defaults[key])
         }
-        if facts.get(CPUS_KEY) == 1:  # its default in 0.1, whose ids must hold
-            del facts[CPUS_KEY]
-        # `python train.py` is another program in another folder.
+        if hashed.get(CPUS_KEY) == 1:  # its default in 0.1, whose ids must hold
+            del hashed[CPUS_KEY]
+        # In another folder, the same `python train.py` is a different program.
         folder = [os.path.relpath(self.cwd, self.config.root)] if self.command else []
-        text = json.dumps([facts, self.command + folder], sort_keys=True)
+        text = json.dumps([hashed, self.command + folder], sort_keys=True)
         return f"{slug(self.config.name)}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
 def as_values(config: Config) -> dict[str, Any]:
-    """As `dataclasses.asdict`, and ten times as fast."""
+    """Return the config as nested dicts, like `dataclasses.asdict` but ten times as fast."""
     values: dict[str, Any] = msgspec.to_builtins(config)
     return values
 
 
 def slug(name: str) -> str:
-    """A name made safe for a folder, a shell line and an sbatch option."""
+    """Return a name in a form that is safe in a path, a shell line and an sbatch option."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).strip("._-")[:60] or "run"
 
 
 def lookup(values: Any, dotted_key: str) -> Any:
+    """Return the value at a key such as `args.lr` in nested dicts, or raise UsageError."""
     for part in dotted_key.split("."):
         if not isinstance(values, dict) or part not in values:
             raise UsageError(f"{dotted_key} has no value; set it with {dotted_key}=VALUE")
@@ -100,7 +113,7 @@ def lookup(values: Any, dotted_key: str) -> Any:
 
 
 def _check_text(what: str, text: str) -> None:
-    """Refuse what cannot be stored as JSON, or handed to a program."""
+    """Raise UsageError for text that cannot be stored as JSON or passed to a program."""
     if "\0" in text:
         raise UsageError(f"{what} {text!r} holds a null character; remove it")
     try:
@@ -112,6 +125,8 @@ def _check_text(what: str, text: str) -> None:
 
 
 def _fill(word: str, values: dict[str, Any]) -> str:
+    """Replace each reference to a config key in one word of a command with the key's value."""
+
     def text(reference: re.Match[str]) -> str:
         if reference[1].partition(".")[0] not in values:
             return reference[0]
@@ -122,6 +137,7 @@ def _fill(word: str, values: dict[str, Any]) -> str:
 
 
 def flat(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts into one dict with dotted keys."""
     leaves: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict):

@@ -1,4 +1,8 @@
-"""A whole config, and the keys of launching, with their types, defaults and checks."""
+"""The schema of a whole config: the type, default and checks of every key.
+
+The built-in trainer's sections are in `trainer` and `models`. Each `check` method raises UsageError
+for a bad value, so that a mistake shows before anything is queued.
+"""
 
 import math
 import re
@@ -10,14 +14,15 @@ from hpcseq.config import units
 from hpcseq.config.trainer import Data, Optim, Train
 from hpcseq.errors import UsageError, at_least, suggest
 
-FATAL_CAUSES = ("exception", "exit", "out_of_memory")
+FATAL_CAUSES = ("exception", "exit", "out_of_memory")  # not restarted, unless in `restart.on`
 MAX_RANKS = 16_384
 MAX_NAME_LENGTH = 200
 CPUS_KEY = "resources.cpus_per_proc"
 _MAX_CPUS_PER_GPU = 16  # unless asked for: more seldom helps, and keeps a job waiting
 _INTERFACE = re.compile(r"[A-Za-z_][\w.:-]{0,14}", re.ASCII)  # Linux allows 15 characters
 
-# Options that decide a job's shape, or that restarts rely on, and the key to use instead.
+# The sbatch options that a user may not set, each with what to use instead. They decide a job's
+# shape, or restarts rely on them.
 _OWN_SBATCH_OPTIONS = {
     "array": "-m",
     "chdir": "cd before `hpcseq run`",
@@ -39,19 +44,30 @@ _OWN_SBATCH_OPTIONS = {
 
 @dataclass
 class Cluster:
-    """Where a run runs. Locally, `setup`, `prefix`, `env` and `max_parallel` apply."""
+    """Where a run runs. A local run uses only `setup`, `prefix`, `env` and `max_parallel`."""
 
-    kind: str = "slurm"  # so that a site's own file needs nothing but its facts
+    kind: str = "slurm"
+    """`slurm` or `local`. The default lets a site's own file leave this key out."""
     partition: str | None = None
+    """sbatch's `--partition`."""
     account: str | None = None
+    """sbatch's `--account`."""
     qos: str | None = None
+    """sbatch's `--qos`."""
     constraint: str | None = None
-    setup: list[str] = field(default_factory=list)  # shell lines run before the keepers start
-    prefix: list[str] = field(default_factory=list)  # words before each rank's command
-    env: dict[str, Any] = field(default_factory=dict)  # further variables for the ranks
-    interface: str | None = None  # the network interface over which ranks meet; found if unset
-    max_parallel: int | None = None  # runs of one sweep that may run at once
-    sbatch: dict[str, Any] = field(default_factory=dict)  # further options; true for a flag
+    """sbatch's `--constraint`."""
+    setup: list[str] = field(default_factory=list)
+    """Shell lines that run before the keepers start, such as `module load cuda`."""
+    prefix: list[str] = field(default_factory=list)
+    """Words to put before each rank's command, such as those that enter a container."""
+    env: dict[str, Any] = field(default_factory=dict)
+    """Further environment variables for the ranks."""
+    interface: str | None = None
+    """The network interface over which ranks meet. If unset, hpcseq finds one."""
+    max_parallel: int | None = None
+    """How many runs of one sweep may run at once."""
+    sbatch: dict[str, Any] = field(default_factory=dict)
+    """Further sbatch options, by their long names. The value `true` gives a flag."""
 
     @property
     def is_local(self) -> bool:
@@ -59,7 +75,7 @@ class Cluster:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Everything here that becomes an sbatch option, by the option's long name."""
+        """Every key here that becomes an sbatch option, by the option's long name."""
         named = {key: getattr(self, key) for key in ("partition", "account", "qos", "constraint")}
         further = {key.lstrip("-").replace("_", "-"): value for key, value in self.sbatch.items()}
         options = (named | further).items()
@@ -67,6 +83,7 @@ class Cluster:
 
     @property
     def asks_for_gpus(self) -> bool:
+        """Whether the user's own sbatch options ask for GPUs."""
         options = self.options
         return "gpu" in str(options.get("gres")) or bool({"gpus", "gpus-per-node"} & options.keys())
 
@@ -95,32 +112,43 @@ class Cluster:
 
 @dataclass
 class Resources:
-    """What one run asks for."""
+    """The hardware and time that one run asks for."""
 
     nodes: int = 1
+    """The number of nodes."""
     gpus_per_node: int = 0
-    gpu_type: str | None = None  # Slurm's name for it, as in a100; any if unset
-    procs_per_node: int | None = None  # one per GPU, or one
-    cpus_per_proc: int | None = None  # one, or with GPUs a share of the node's
-    mem: str | None = None  # per node; the site's default if unset
-    time: str = "1h"  # of one allocation: a run that needs longer is requeued. 0 is unlimited
+    """The number of GPUs on each node."""
+    gpu_type: str | None = None
+    """Slurm's name for the type of GPU, as in `a100`. If unset, any type will do."""
+    procs_per_node: int | None = None
+    """The number of ranks on each node. If unset, one for each GPU, or one without GPUs."""
+    cpus_per_proc: int | None = None
+    """The CPUs of each rank. If unset, one, or with GPUs their share of the node's CPUs."""
+    mem: str | None = None
+    """The memory of each node, as in `64G`. If unset, the site's default."""
+    time: str = "1h"
+    """The time limit of one allocation, or 0 for none. A run that needs longer is requeued."""
 
     @property
     def node_ranks(self) -> int:
+        """The number of ranks on each node."""
         return self.procs_per_node or self.gpus_per_node or 1
 
     @property
     def rank_cpus(self) -> int | None:
         """The CPUs of a rank, or None if they depend on the node that has its GPUs."""
-        return self.cpus_per_proc or (None if self.gpus_per_node else 1)
+        if self.cpus_per_proc:
+            return self.cpus_per_proc
+        return None if self.gpus_per_node else 1
 
     def cpu_share(self, node_cpus: int, node_gpus: int) -> int:
-        """Return the CPUs that go with a rank's GPUs on a node of this size."""
+        """Return a rank's CPUs on a node of this size, in proportion to the rank's GPUs."""
         per_gpu = min(node_cpus // node_gpus, _MAX_CPUS_PER_GPU)
         return max(1, per_gpu * self.gpus_per_node // self.node_ranks)
 
     @property
     def time_min(self) -> int:
+        """The time limit in whole minutes, rounded up."""
         return math.ceil(units.seconds(self.time, "resources.time") / 60)
 
     @property
@@ -142,7 +170,7 @@ class Resources:
                 f"resources.gpu_type={self.gpu_type} is set, but no GPUs are asked for; "
                 "set resources.gpus_per_node, or resources.gpu_type=null"
             )
-        _ = self.time_min, self.mem_mb
+        _ = self.time_min, self.mem_mb  # parsing them checks them
         if self.nodes * self.node_ranks > MAX_RANKS:
             raise UsageError(f"a run may have {MAX_RANKS} ranks at most; ask for fewer resources")
         if 0 < self.gpus_per_node < self.node_ranks:
@@ -154,17 +182,26 @@ class Resources:
 
 @dataclass
 class Restart:
-    """The restart policy."""
+    """The restart policy: which failures are tried again, and how often."""
 
-    enabled: bool = True  # without it, whatever ends the first attempt ends the run
-    in_place: int = 3  # restarts within one allocation, before a requeue
-    max_without_progress: int = 5  # attempts that fail alike, with no progress, before giving up
-    on: list[str] = field(default_factory=list)  # which of FATAL_CAUSES to restart as well
-    hang_after: str | None = None  # scaled from the run's own steps if unset
-    warn_before: str | None = None  # how long before the time limit to stop
-    healthy_after: str = "10m"  # an attempt this long is progress, if it shows no steps
-    stop_signal: str = "SIGTERM"  # asks a program without the worker API to save and stop
-    standby: bool = True  # restart from a process that has the libraries imported
+    enabled: bool = True
+    """Whether to restart at all. If false, whatever ends the first attempt ends the run."""
+    in_place: int = 3
+    """How many restarts to try within one allocation before the job is requeued."""
+    max_without_progress: int = 5
+    """The run fails after this many attempts that fail alike and make no progress."""
+    on: list[str] = field(default_factory=list)
+    """Which of `FATAL_CAUSES` to restart as well."""
+    hang_after: str | None = None
+    """How long a silence counts as a hang. If unset, it is scaled from the run's own steps."""
+    warn_before: str | None = None
+    """How long before the time limit the ranks are asked to save and stop."""
+    healthy_after: str = "10m"
+    """For a program that reports no steps, an attempt that lasts this long counts as progress."""
+    stop_signal: str = "SIGTERM"
+    """The signal that asks a program without the worker API to save and stop."""
+    standby: bool = True
+    """Whether to restart ranks from a fork server, which has their libraries imported already."""
 
     @property
     def hang_after_s(self) -> float | None:
@@ -182,7 +219,7 @@ class Restart:
     def check(self) -> None:
         at_least("restart.in_place", self.in_place, 0)
         at_least("restart.max_without_progress", self.max_without_progress, 1)
-        _ = self.healthy_after_s
+        _ = self.healthy_after_s  # parsing it checks it
         if self.stop_signum in (signal.SIGKILL, signal.SIGSTOP):
             raise UsageError(f"no program can save on {self.stop_signal}; use another stop_signal")
         if self.hang_after_s == 0:
@@ -194,19 +231,24 @@ class Restart:
 
 @dataclass
 class Checkpoint:
-    """When to save, and how much to keep."""
+    """When to save a checkpoint, and how many to keep."""
 
-    every: int | str = "auto"  # a number of steps, a duration, or by what a save costs
-    keep: int = 2  # the newest ones; the best is kept besides
-    deadline: str = "2m"  # for what survivors save when their gang goes down
+    every: int | str = "auto"
+    """A number of steps, a duration, or `auto` for an interval based on what a save costs."""
+    keep: int = 2
+    """How many of the newest checkpoints to keep. The best one is kept as well."""
+    deadline: str = "2m"
+    """How long the surviving ranks may take to save after another rank has failed."""
 
     @property
     def every_steps(self) -> int | None:
+        """`every` as a number of steps, or None if it is not one."""
         is_count = re.fullmatch(r"\s*-?\d+\s*", str(self.every))
         return int(self.every) if is_count else None
 
     @property
     def every_s(self) -> float | None:
+        """`every` in seconds, or None if it is not a duration."""
         if self.every_steps is not None or self.every == "auto":
             return None
         return units.seconds(str(self.every), "checkpoint.every")
@@ -218,7 +260,7 @@ class Checkpoint:
     def check(self) -> None:
         at_least("checkpoint.every", self.every_steps, 1)
         at_least("checkpoint.keep", self.keep, 1)
-        _ = self.every_s, self.deadline_s
+        _ = self.every_s, self.deadline_s  # parsing them checks them
 
 
 @dataclass
@@ -226,35 +268,53 @@ class Config:
     """A whole config."""
 
     root: str = "runs"
+    """The folder that holds the runs."""
     name: str = "run"
+    """The first part of the run's id. The runs of a sweep usually share it."""
     seed: int = 0
-    after: Any = None  # a run, or a list of runs, that must complete first
-    snapshot: bool = True  # run the user's code as it was at submission
+    """The random seed."""
+    after: Any = None
+    """A run, or a list of runs, that must complete before this one starts."""
+    snapshot: bool = True
+    """Whether to run a copy of the user's code as it was at submission."""
     cluster: Cluster = field(default_factory=Cluster)
+    """Where the run runs."""
     resources: Resources = field(default_factory=Resources)
+    """What the run asks for there."""
     restart: Restart = field(default_factory=Restart)
+    """What happens after a failure."""
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    model: Any = field(default_factory=dict)  # `_target_` and its arguments
+    """When the run saves."""
+    model: Any = field(default_factory=dict)
+    """The built-in trainer's model: `_target_` names its class, and the rest are arguments."""
     data: Data = field(default_factory=Data)
+    """The built-in trainer's corpus."""
     optim: Optim = field(default_factory=Optim)
+    """The built-in trainer's optimiser."""
     train: Train = field(default_factory=Train)
-    args: dict[str, Any] = field(default_factory=dict)  # free keys for the user's own program
+    """The built-in trainer's loop."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Any keys that the user's own program needs."""
 
     @property
     def parents(self) -> list[str]:
+        """The names in `after`, always as a list."""
         listed = self.after if isinstance(self.after, list) else [self.after]
         return [str(name) for name in listed if name is not None]
 
     @property
     def has_own_model(self) -> bool:
+        """Whether `model._target_` names a class outside hpcseq."""
         return not str(self.model.get("_target_")).startswith("hpcseq.")
 
     @property
     def warn_before_s(self) -> float:
-        """How long the ranks have to save and stop."""
+        """How many seconds the ranks have to save and stop before the time limit."""
         if self.restart.warn_before is not None:
             return units.seconds(self.restart.warn_before, "restart.warn_before")
-        return min(120, self.resources.time_min * 60 / 4) or 120
+        if not self.resources.time_min:  # no time limit
+            return 120
+        return min(120, self.resources.time_min * 60 / 4)
 
     def check(self) -> None:
         if not 0 < len(self.name) <= MAX_NAME_LENGTH:

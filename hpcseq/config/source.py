@@ -1,4 +1,7 @@
-"""Config files for Hydra, read as their authors meant them."""
+"""Reads YAML config files for Hydra, without the surprises of YAML 1.1.
+
+A Hydra job's pickle holds Hydra's registry of sources, and so may name `YamlSource` here.
+"""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +17,7 @@ from hpcseq.config.hydra_adapter import FileSource
 from hpcseq.config.schema import Config, is_text_key
 from hpcseq.errors import UsageError
 
+# The only unquoted values that are not text, by their YAML tag.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -40,7 +44,10 @@ _MUST_HOLD_KEYS = {  # no schema checks these
 
 
 class _Loader(yaml.SafeLoader):
-    """Keeps as text what YAML 1.1 turns into something else: `on`, `no`, `12:00:00`, `0123`."""
+    """A YAML loader that refuses repeated keys, and keeps ambiguous values as text.
+
+    YAML 1.1 would turn `on` and `no` into booleans, and `12:00:00` and `0123` into numbers.
+    """
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         None: [
@@ -56,22 +63,26 @@ class _Loader(yaml.SafeLoader):
 
 
 class YamlSource(FileSource):
+    """The Hydra config source that reads the user's config folder and the packaged one."""
+
     @staticmethod
     def scheme() -> str:
         return "hpcseq"
 
     def load_config(self, config_path: str) -> ConfigResult:
+        """Read one config such as `model/tiny`. Raises UsageError if its file is faulty."""
         file = self.file_of(config_path)
         text = _read_text(file)
         header = self.header_of(text)
-        if config_path.startswith("experiment/"):  # it has no keys of its own
+        if config_path.startswith("experiment/"):  # an experiment sets top-level keys
             header["package"] = header["package"] or "_global_"
         package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
         try:
             loader = _Loader(text)
+            content = {}
             if node := loader.get_single_node():
                 _adapt(node, package.removeprefix("_global_").lstrip("."), file)
-            content = (node and loader.construct_document(node)) or {}
+                content = loader.construct_document(node) or {}
         except yaml.YAMLError as error:
             problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
             raise UsageError(f"{file} is not valid YAML; fix this: {problem}") from None
@@ -88,7 +99,11 @@ class YamlSource(FileSource):
 
 
 def _adapt(node: yaml.Node, key: str, file: Path) -> None:
-    """Keep a text key's numbers as text, and drop sections that have nothing under them."""
+    """Adjust the parsed YAML under `key` in place, before it is turned into values.
+
+    A number under a text key stays text. A section with nothing under it is dropped, so that it
+    keeps its defaults.
+    """
     if isinstance(node, yaml.MappingNode):
         for name, inner in list(node.value):
             inner_key = f"{key}.{name.value}".lstrip(".")
@@ -108,6 +123,7 @@ def _adapt(node: yaml.Node, key: str, file: Path) -> None:
 
 
 def _read_text(file: Path) -> str:
+    """Read a file in UTF-8, or in UTF-16 if it starts with that byte order mark."""
     try:
         raw = file.read_bytes()
         return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

@@ -1,4 +1,7 @@
-"""From overrides, and the sweeps that config files hold, to one request for each point."""
+"""Expands a sweep into one request for each of its points.
+
+A sweep comes from overrides such as `seed=1,2`, and from `hydra.sweeper.params` in config files.
+"""
 
 import itertools
 import math
@@ -19,7 +22,7 @@ from hpcseq.config.schema import CPUS_KEY, Config
 from hpcseq.errors import UsageError
 
 MAX_SWEEP = 100_000
-_MAX_TREES = 1000
+_MAX_TREES = 1000  # how many composed trees are cached
 Axis = list[str]  # one override's choices, as overrides
 
 
@@ -33,7 +36,11 @@ class Grid(NamedTuple):
 def requests(
     overrides: Sequence[str], command: Sequence[str], composer: Composer, *, multirun: bool
 ) -> list[Request]:
-    """One checked request for each distinct point of the sweep."""
+    """Return one checked request for each distinct point of the sweep.
+
+    Overrides that sweep nothing give one request. A sweep is refused unless `multirun` is true, or
+    a config file sets `hydra.mode: MULTIRUN`.
+    """
     points = PointComposer(composer)
     by_id: dict[tuple[str, str], list[Request]] = {}
     with hydra_adapter.LOCK:
@@ -47,7 +54,7 @@ def requests(
 
 
 def one_request(overrides: Sequence[str], command: Sequence[str], composer: Composer) -> Request:
-    """For a command that tries a config out, apart from any other run."""
+    """Return a single request that waits for no other run, as `doctor` and `drill` need."""
     first, *others = requests(overrides, command, composer, multirun=True)
     if others:
         raise UsageError("this is a sweep, and the command takes one run; give each key one value")
@@ -55,7 +62,12 @@ def one_request(overrides: Sequence[str], command: Sequence[str], composer: Comp
 
 
 class PointComposer:
-    """Composes as Hydra does, but once for all the points that differ only in plain values."""
+    """Composes the points of a sweep, with the same results as `Composer` but much faster.
+
+    Hydra composes one tree for each *shape*: a list of overrides without its plain values. For
+    further points of that shape, only those values are changed in the tree. The caller must hold
+    `hydra_adapter.LOCK`.
+    """
 
     def __init__(self, composer: Composer) -> None:
         self.composer = composer
@@ -63,6 +75,7 @@ class PointComposer:
         self._trees: dict[tuple[str, ...], tuple[Resolver, Sequence[str]]] = {}
 
     def compose(self, lines: Sequence[str]) -> Config:
+        """Return the checked config of one point, given as its overrides."""
         shape = self._shape(lines)
         if shape in self._trees:
             resolver, before = self._trees.pop(shape)
@@ -78,7 +91,7 @@ class PointComposer:
         return config
 
     def sweep_in_files(self, lines: Sequence[str]) -> tuple[list[Override], bool]:
-        """What `hydra.sweeper.params` sweeps, and whether `hydra.mode` stands in for -m."""
+        """Return the overrides in `hydra.sweeper.params`, and whether `hydra.mode` is MULTIRUN."""
         tree = self.composer.tree(lines)
         with self.composer.as_usage_errors():
             sweeper: Any = OmegaConf.to_container(tree.hydra.sweeper)
@@ -94,7 +107,7 @@ class PointComposer:
         return [parse(f"{key}={value}") for key, value in params], is_multirun
 
     def _shape(self, lines: Sequence[str]) -> tuple[str, ...]:
-        """The overrides, without those values that can be changed in a composed tree."""
+        """Return the overrides without the values that can be changed in a composed tree."""
         parsed = [parse(line) for line in lines]
         paths = [f"{override.key_or_group}." for override in parsed]
 
@@ -112,7 +125,7 @@ class PointComposer:
 
 
 def _grids(typed: list[Override], points: PointComposer, multirun: bool) -> list[Grid]:
-    """The axes and the swept keys, for each experiment: its file may add a sweep of its own."""
+    """Return a grid for each chosen experiment, whose file may add a sweep of its own."""
     axes = [_axis(override, points.composer) for override in typed]
     _check_size(math.prod(map(len, axes)))
     keys = [override.key_or_group for override in typed]
@@ -129,12 +142,13 @@ def _grids(typed: list[Override], points: PointComposer, multirun: bool) -> list
             raise UsageError(
                 f"{sweeps[0].input_line} is a sweep; add -m to run it, or write a list as [a,b]"
             )
-        own[:0] = [_axis(override, points.composer) for override in added]
-        grids.append(Grid(own, [override.key_or_group for override in sweeps]))
+        added_axes = [_axis(override, points.composer) for override in added]
+        grids.append(Grid(added_axes + own, [override.key_or_group for override in sweeps]))
     return grids
 
 
 def _axis(override: Override, composer: Composer) -> Axis:
+    """Return one override for each value that an override sweeps, or else the override itself."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
     sweep, choices = override.value(), []
@@ -158,7 +172,11 @@ def _check_size(runs: float) -> None:
 
 
 def _with_distinct_ids(same_id: list[Request]) -> list[Request]:
-    """A swept group, such as `experiment`, may vary nothing but keys that ids leave out."""
+    """Give distinct ids to points that share one although their configs differ.
+
+    A swept group, such as `experiment`, may vary only keys that ids leave out. Those keys are then
+    counted as swept. Of points with equal configs, one is kept.
+    """
     if len(same_id) == 1:
         return same_id
     values = [flat(as_values(request.config)) for request in same_id]

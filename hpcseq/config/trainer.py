@@ -1,4 +1,4 @@
-"""Schemas of the built-in trainer: the `data`, `optim` and `train` keys."""
+"""The schema of the built-in trainer's `data`, `optim` and `train` keys."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from hpcseq.errors import UsageError, at_least, fraction
 
 
 class Pair(NamedTuple):
+    """A direction of translation, as two language codes such as `en` and `de`."""
+
     source: str
     target: str
 
@@ -25,9 +27,9 @@ class Data:
     pairs: list[str] = field(default_factory=list)
     """Source and target languages, as in `[en-de]` or `[en-de,en-fr]`."""
     temperature: float = 1.5
-    """A pair is drawn in proportion to its number of lines, to the power of 1 over this."""
+    """A language pair is drawn in proportion to `lines ** (1 / temperature)`."""
     monolingual: bool = False
-    """The training files are unrelated texts, one of each language."""
+    """Whether the training files are unrelated texts, one in each language."""
     train: str = "train"
     """The split to learn from."""
     valid: str = "valid"
@@ -35,16 +37,18 @@ class Data:
     test: str = "test"
     """The split scored once, at the end."""
     vocab_size: int = 8000
-    """The most pieces in the vocabulary that all languages share."""
+    """The maximum number of pieces (subwords) in the vocabulary, which all languages share."""
     max_length: int = 256
     """Training pairs with more pieces than this on either side are left out."""
     max_dropped: float = 0.1
-    """The share of training pairs that may be left out, as too long or as empty."""
+    """The fraction of training pairs that may be left out for being too long or empty."""
 
     @property
     def directions(self) -> list[Pair]:
-        written = self.pairs or (["en-xx"] if self.corpus == "generated" else [])
-        return [Pair(*map(str.strip, each.split("-"))) for each in written]
+        """`pairs`, parsed. For the generated corpus it defaults to `en-xx`."""
+        if not self.pairs and self.corpus == "generated":
+            return [Pair("en", "xx")]
+        return [Pair(*map(str.strip, each.split("-"))) for each in self.pairs]
 
     def check(self) -> None:
         _one_of("data.corpus", self.corpus, "generated", "parallel", "multi30k")
@@ -54,7 +58,8 @@ class Data:
         if not 0 <= self.max_dropped <= 1:
             raise UsageError(f"data.max_dropped={self.max_dropped} is no share; use 0 to 1")
         for text in self.pairs:
-            if len({*map(str.strip, text.split("-"))} - {""}) != 2 or text.count("-") != 1:
+            languages = [part.strip() for part in text.split("-")]
+            if len(languages) != 2 or not all(languages) or languages[0] == languages[1]:
                 raise UsageError(
                     f"{text!r} in data.pairs is not a pair; "
                     "join two different file suffixes with one hyphen, as in data.pairs=[en-de]"
@@ -96,9 +101,9 @@ class Train:
     batch_tokens: int = 1024
     """Tokens in one step over all ranks: sentences times the longest side, padding included."""
     accumulate: int = 1
-    """Passes in which a rank works through its share of a batch; more need less memory."""
+    """Gradient accumulation: passes that each rank makes in one step. More need less memory."""
     label_smoothing: float = 0.1
-    """The share of each target's probability that is spread over the vocabulary."""
+    """The fraction of each target's probability that is spread over the vocabulary."""
     precision: str = "auto"
     """`fp32`, `bf16`, or `auto` for bf16 where the hardware has it."""
     log_every: int = 20

@@ -1,5 +1,9 @@
-"""Durations, sizes and signals as people write them."""
+"""Parses durations, sizes and signal names as people write them.
 
+Each function takes the config key too, to name it in the UsageError for a value it cannot read.
+"""
+
+import math
 import re
 import signal
 
@@ -30,7 +34,7 @@ def megabytes(text: str, key: str) -> int:
     size = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(?:i?b)?)?", text.strip().lower())
     if not size:
         raise UsageError(f"{key}={text!r} is not a size; write it like 500M or 64G")
-    return int(-(-float(size[1]) * _MEGABYTES[size[2] or ""] // 1))
+    return math.ceil(float(size[1]) * _MEGABYTES[size[2] or ""])
 
 
 def signal_named(text: str, key: str) -> signal.Signals:

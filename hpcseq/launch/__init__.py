@@ -1,1 +1,1 @@
-"""From runs to submitit jobs, and what becomes of them."""
+"""What the submitting process does to runs: snapshot their code, submit, cancel and clean them."""

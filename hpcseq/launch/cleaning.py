@@ -1,4 +1,7 @@
-"""What ended runs no longer need. Nothing that hpcseq did not write is ever removed."""
+"""Finds and removes the checkpoints and code snapshots that ended runs no longer need.
+
+Nothing that hpcseq did not write is ever removed.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,29 +14,38 @@ from hpcseq.errors import UsageError
 from hpcseq.launch import chains, snapshot
 from hpcseq.monitor.status import Observer
 from hpcseq.runs import files
-from hpcseq.runs.checkpoints import is_ours, move_added_files_out
+from hpcseq.runs.checkpoints import Checkpoints, is_ours, move_added_files_out
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.runs.snapshots import StoredSnapshot, move_strays
 
 
 class Removable(NamedTuple):
-    owner: str
-    path: Path
-    snapshot: StoredSnapshot | None = None
+    """A checkpoint or a code snapshot that no run needs."""
+
+    owner: str  # what to list it under: a run's id, or "code snapshots"
+    path: Path  # its folder
+    snapshot: StoredSnapshot | None = None  # set if it is a code snapshot
 
     def size_bytes(self) -> int:
+        """Return the space that removing it frees. A snapshot's strays are kept, so do not count."""
         strays = self.snapshot.strays() if self.snapshot else []
         return size_bytes(self.path) - sum(size_bytes(self.path / stray) for stray in strays)
 
 
 class Plan(NamedTuple):
-    removable: list[Removable]
-    remarks: list[str]  # on what stays though no run needs it
+    """What `hpcseq clean` would do."""
+
+    removable: list[Removable]  # what it would remove
+    remarks: list[str]  # messages about what stays although no run needs it
 
 
 def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Plan:
-    """Of the named runs, or else of the whole root. What a resume would need is never removable."""
+    """Plan the cleaning of the named runs, or of the whole root if `named` is None.
+
+    What a resume would need is never removed. With `everything`, completed runs and runs that were
+    set aside also lose their last and best checkpoints.
+    """
     runs = root.runs()
     roots = {root, *(Root.holding(run) for run in named or ())}
     children = {run: ids for each in roots for run, ids in chains.children(each).items()}
@@ -41,6 +53,7 @@ def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Pla
     statuses = Observer(skips_damaged=True).look(list(watched))
     unfinished = [status for status in statuses if status.state != "completed"]
     completed = {status.run for status in statuses if status.state == "completed"}
+    # A run that has not completed may yet read the checkpoints of the runs that it comes after.
     still_read = {run.sibling(id) for run in children.keys() - completed for id in children[run]}
     chosen = set(runs if named is None else named)
     ended = [status for status in statuses if status.run in chosen and not status.is_live]
@@ -50,11 +63,11 @@ def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Pla
         if status.run not in still_read
         for path in _checkpoints(status.run, everything and status.state == "completed")
     ]
-    for run in root.runs_set_aside() if named is None else ():
-        found += [
-            Removable(f"{run.id} (set aside)", path) for path in _checkpoints(run, everything)
-        ]
-    remarks = [remark for status in ended for remark in _on_kept_files(status.run)]
+    if named is None:
+        for run in root.runs_set_aside():
+            owner = f"{run.id} (set aside)"
+            found += [Removable(owner, path) for path in _checkpoints(run, everything)]
+    remarks = [remark for status in ended for remark in _remarks_on_kept_files(status.run)]
     if {status.run for status in statuses} >= set(runs):  # a damaged run might need any snapshot
         projects = _snapshots(root, [status.run for status in ended])
         unneeded = set(root.snapshot_dirs() if named is None else projects)
@@ -70,9 +83,13 @@ def find(root: Root, named: Sequence[RunFolder] | None, everything: bool) -> Pla
 
 
 def remove(removable: Removable) -> bool:
-    """Return whether it is gone. A snapshot stays if its strays cannot be moved out."""
+    """Remove a checkpoint or a snapshot, after moving out the files that others put there.
+
+    Returns whether this call removed it. A snapshot stays if its strays cannot be moved out.
+    """
     try:
-        if not (stored := removable.snapshot):
+        stored = removable.snapshot
+        if not stored:
             if target := move_added_files_out(removable.path):
                 notice(f"the files that were added to {removable.path} are now in {target}")
             files.remove_folder(removable.path)
@@ -91,10 +108,13 @@ def remove(removable: Removable) -> bool:
 
 
 def size_bytes(path: Path) -> int:
-    # os.walk follows no link out of a snapshot.
-    inside = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+    """Return the size of a file, or of all the files under a folder. Links are not followed."""
+    if path.is_symlink() or path.is_file():
+        found = [path]
+    else:
+        found = [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
     total = 0
-    for file in [path] if path.is_symlink() or path.is_file() else inside:
+    for file in found:
         with suppress(OSError):
             total += file.lstat().st_size
     return total
@@ -106,32 +126,40 @@ def _open_snapshot(folder: Path, project: str | None) -> StoredSnapshot | None:
     return snapshot.without_manifest(folder, project) if project else None
 
 
-def _on_kept_files(run: RunFolder) -> Iterator[str]:
-    """A restart may have overwritten the originals, so only their owner can judge these."""
+def _remarks_on_kept_files(run: RunFolder) -> Iterator[str]:
+    """Yield a remark for each folder with copies of the program's own checkpoints.
+
+    A restart may have overwritten the originals, so only the user can decide to delete these.
+    """
     for folder in map(run.kept_dir, run.attempt_numbers()):
         if size_bytes(folder):
             yield f"{folder} stays: it holds the program's own checkpoints from before a restart"
 
 
 def _checkpoints(run: RunFolder, everything: bool) -> Iterator[Path]:
-    """The last checkpoint may be a program's only result, and a stopped run resumes from it."""
+    """Yield the folders of a run's checkpoints that may be removed."""
     checkpoints = run.checkpoints
     checkpoints.refuse_newer()
-    steps, kept = [step for step in checkpoints.steps() if is_ours(checkpoints.path(step))], set()
-    if steps and not everything:
-        sound = (
-            step for step in reversed(steps) if len(steps) == 1 or not checkpoints.damage(step)
-        )
-        if (last := next(sound, None)) is None or len(steps) == 1:
-            kept = set(steps)
-        else:
-            kept = {last, checkpoints.best_as_of(last)}
+    steps = [step for step in checkpoints.steps() if is_ours(checkpoints.path(step))]
+    kept = set() if everything else _steps_to_keep(checkpoints, steps)
     yield from (checkpoints.path(step) for step in steps if step not in kept)
     yield from filter(is_ours, checkpoints.damaged())
 
 
+def _steps_to_keep(checkpoints: Checkpoints, steps: list[int]) -> set[int]:
+    """Return the newest valid step and the best one, or every step if none is valid.
+
+    A stopped run resumes from its last checkpoint, which may also be a program's only result.
+    """
+    if len(steps) > 1:  # a single one stays anyway, so it need not be verified
+        for step in reversed(steps):
+            if not checkpoints.damage(step):
+                return {step, checkpoints.best_as_of(step)}
+    return set(steps)
+
+
 def _snapshots(root: Root, runs: Sequence[RunFolder]) -> dict[Path, str]:
     """Return the runs' snapshots, each with its project."""
-    # Every submission's: `resume` goes back to the one before if Slurm refuses it.
+    # Those of all submissions count: if Slurm refuses a resume, the one before applies again.
     codes = (each.code for run in runs for each in run.submissions())
     return {root.snapshot_dir(code.snapshot): code.project for code in codes if code}

@@ -1,4 +1,7 @@
-"""The user's source files as they are now, copied once for each distinct content."""
+"""Takes the code snapshot at submission, so that later edits do not reach a queued run.
+
+`hpcseq.runs.snapshots` describes how a snapshot is stored.
+"""
 
 import os
 import shutil
@@ -21,15 +24,17 @@ from hpcseq.runs.root import Root
 from hpcseq.runs.snapshots import SnapshotManifest, StoredSnapshot
 
 _MAX_DIFF_BYTES = 1 << 20
-_MAX_ADDED_SOURCES = 1000  # files that look like source, and that a program wrote
+_MAX_ADDED_SOURCES = 1000  # how many source files a program may have added to a snapshot
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    project: Path
-    sources: dict[Path, bytes]  # by their path in the project
-    commit: str | None
-    diff: bytes
+    """A project's source files as they are now, read into memory."""
+
+    project: Path  # the git work tree, or else the starting folder
+    sources: dict[Path, bytes]  # each file's content, by its path in the project
+    commit: str | None  # git's HEAD, if the project has one
+    diff: bytes  # the uncommitted changes, cut off if very long
 
     @classmethod
     def of(cls, cwd: Path) -> "Snapshot":
@@ -53,6 +58,10 @@ class Snapshot:
         return Code(str(self.project), self.manifest.name, self.commit)
 
     def store(self, root: Root) -> None:
+        """Write the snapshot into a root, unless it is there already, and refresh its links.
+
+        Several threads or processes may store the same snapshot at once.
+        """
         folder = root.snapshot_dir(self.code.snapshot)
         if not files.exists(folder):
             with suppress(FileExistsError), files.new_folder(folder) as draft:
@@ -67,9 +76,11 @@ class Snapshot:
 
 
 def without_manifest(folder: Path, project: str) -> StoredSnapshot | None:
-    """Open a snapshot of version 0.1. None if hpcseq's own files cannot be told from others.
+    """Open a snapshot of release 0.1, which stored no manifest, by reconstructing one.
 
-    Its name is a hash of its own files, and those are the oldest source files in it.
+    The snapshot's name is a hash of the files that hpcseq copied, and those are the oldest source
+    files in it. So this drops the newest files until the hash matches. Returns None if it never
+    does.
     """
     found = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
     sources = [file for file in found if not file.is_symlink() and is_source(file)]
@@ -83,7 +94,10 @@ def without_manifest(folder: Path, project: str) -> StoredSnapshot | None:
 
 
 class Snapshots:
-    """Reads each project and stores it in each root once, however many runs use it."""
+    """The snapshots of one submission. Each project is read once, and stored once in each root.
+
+    An instance belongs to one thread.
+    """
 
     def __init__(self) -> None:
         self._by_cwd: dict[str, Snapshot] = {}
@@ -91,18 +105,21 @@ class Snapshots:
         self._packages = _installed_packages()
 
     def code_of(self, request: Request) -> Code | None:
+        """Return the current code of a request's project, or None if it needs no snapshot."""
         if not (request.has_own_code and request.config.snapshot):
             return None
         if request.cwd not in self._by_cwd:
             self._by_cwd[request.cwd] = Snapshot.of(Path(request.cwd))
-            _notify_of_outsider(request, self._by_cwd[request.cwd].project)
+            _warn_if_script_is_outside(request, self._by_cwd[request.cwd].project)
         return self._by_cwd[request.cwd].code
 
     def read_all(self, requests: Sequence[Request]) -> None:
+        """Read every request's project now, so that one that is too large is refused early."""
         for request in requests:
             self.code_of(request)
 
     def has_changed(self, request: Request, old: Code) -> bool:
+        """Return whether a request's project differs from an earlier snapshot of it."""
         try:
             new = self.code_of(request)
         except UsageError:  # it has outgrown the limits
@@ -110,22 +127,22 @@ class Snapshots:
         return new is not None and new.snapshot != old.snapshot
 
     def store(self, code: Code | None, root: Root) -> None:
-        """Store today's code, unless an older one is meant."""
-        if code and (code, root) not in self._stored and (snapshot := self._todays(code)):
+        """Store code that `code_of` returned. An earlier submission's code is stored already."""
+        if code and (code, root) not in self._stored and (snapshot := self._current(code)):
             snapshot.store(root)
             self._stored.add((code, root))
 
     def provenance(self, code: Code | None) -> dict[str, bytes]:
-        """The files to keep with a submission."""
-        snapshot = self._todays(code)
+        """Return the files to keep with a submission: the installed packages, and git's diff."""
+        snapshot = self._current(code)
         diff = {"git.diff": snapshot.diff} if snapshot and snapshot.commit else {}
         return {"packages.txt": self._packages, **diff}
 
-    def _todays(self, code: Code | None) -> Snapshot | None:
+    def _current(self, code: Code | None) -> Snapshot | None:
         return next((each for each in self._by_cwd.values() if each.code == code), None)
 
 
-def _notify_of_outsider(request: Request, project: Path) -> None:
+def _warn_if_script_is_outside(request: Request, project: Path) -> None:
     script = next((word for word in request.command if word.endswith((".py", ".sh"))), None)
     path = Path(request.cwd, script or "")
     if script and os.path.isfile(path) and not path.resolve().is_relative_to(project):  # noqa: PTH113
@@ -133,7 +150,7 @@ def _notify_of_outsider(request: Request, project: Path) -> None:
 
 
 def _installed_packages() -> bytes:
-    """Names and versions only: an installer's URL may hold a password."""
+    """List the installed packages by name and version only, since a URL may hold a password."""
     # From the folders' names, since reading every package's metadata takes a second.
     found = {
         path.stem.replace("-", "==", 1)
@@ -144,7 +161,7 @@ def _installed_packages() -> bytes:
 
 
 def _git(folder: Path, *words: str) -> bytes:
-    """What git prints, or nothing if it fails or is not there."""
+    """Run git and return its output, or nothing if it fails or is not installed."""
     try:
         return subprocess.run(["git", *words], cwd=folder, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):

@@ -1,4 +1,4 @@
-"""Which files of a project are its source, and how much of it there may be."""
+"""Decides which files of a project are source code, and so belong in its code snapshot."""
 
 import os
 from collections.abc import Iterator
@@ -23,6 +23,10 @@ _DATA_FOLDER_FILES = 5_000  # a folder with more is data, whatever else lies in 
 
 
 def read_sources(project: Path, ignored: set[Path]) -> dict[Path, bytes]:
+    """Return the content of each source file, by its path in the project.
+
+    `ignored` has the files and folders that git ignores. Raises UsageError if there is too much.
+    """
     sources: dict[Path, bytes] = {}
     room = MAX_MEGABYTES << 20
     for file in _source_files(project, ignored):
@@ -61,6 +65,7 @@ def _may_hold_source(folder: Path, ignored: set[Path]) -> bool:
 
 
 def is_source(file: Path) -> bool:
+    """Return whether a file has a source suffix, or is an executable script without a suffix."""
     if file.suffix:
         return file.suffix in _SOURCE_SUFFIXES and file.is_file()
     with suppress(OSError):

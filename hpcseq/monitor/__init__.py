@@ -1,1 +1,1 @@
-"""Reading runs: their state, lookup, filters, curves and goodput. It writes nothing."""
+"""Reads runs and changes nothing: their state, lookup by name, filters, curves and goodput."""

@@ -1,4 +1,4 @@
-"""A run's curves in bounded memory, however long its metrics file is."""
+"""Reads a run's metrics as curves to plot, in bounded memory however long the file is."""
 
 import math
 from bisect import bisect_left
@@ -16,22 +16,24 @@ _LARGEST = 1e300  # differences of larger values overflow
 
 @dataclass
 class Curve:
-    points: list[Point] = field(default_factory=list)
+    """One metric's values over the steps."""
+
+    points: list[Point] = field(default_factory=list)  # the finite values, downsampled if many
     broke_at: int | None = None  # the first step whose value was NaN or infinite
 
 
 class Curves:
-    """Follows the file as it grows, and starts over when a resume replaces it."""
+    """The curves of a metrics file, which follow it as it grows or a resume replaces it."""
 
     def __init__(self, path: Path) -> None:
         self.by_name: dict[str, Curve] = {}
         self._reader = MetricsReader(path)
 
     def read_chunk(self) -> bool:
-        """Take in one more chunk. False if there was none."""
+        """Add the next chunk of the file to the curves. Returns False if there was none."""
         before, offset = self._reader.latest, self._reader.latest.offset
         rows = self._reader.new_rows(CHUNK_BYTES)
-        if self._reader.latest is not before:
+        if self._reader.latest is not before:  # the file was replaced
             self.by_name, offset = {}, 0
         for row in rows:
             for name, value in numbers(row):
@@ -47,6 +49,7 @@ class Curves:
 
 
 def read(path: Path) -> dict[str, Curve]:
+    """Return every curve of a metrics file, by the metric's name."""
     curves = Curves(path)
     while curves.read_chunk():
         pass
@@ -54,17 +57,21 @@ def read(path: Path) -> dict[str, Curve]:
 
 
 def numbers(row: Row) -> Iterator[tuple[str, float]]:
-    """The metrics of a row that can be drawn. In the file, NaN is null."""
+    """Yield the name and value of each metric in a row that can be plotted. A null is NaN."""
     for name, value in row.items():
         if name != "step" and name != "time":
             if value is None:
                 yield name, math.nan
             elif isinstance(value, (float, int)):
-                yield name, value if abs(value) < _LARGEST else math.inf  # or an int overflows
+                yield name, value if abs(value) < _LARGEST else math.inf  # an int may overflow
 
 
 def downsample(points: Sequence[Point], limit: int) -> list[Point]:
-    """Both ends, and the lowest and highest of each stretch of steps, so that spikes survive."""
+    """Reduce a curve to about `limit` points.
+
+    It keeps both ends, and the lowest and highest point of each stretch of steps, so spikes
+    survive.
+    """
     if len(points) <= limit:
         return list(points)
     steps, values = zip(*sorted(points), strict=True)
@@ -79,5 +86,5 @@ def downsample(points: Sequence[Point], limit: int) -> list[Point]:
 
 
 def loss_first(names: Iterable[str]) -> list[str]:
-    """The loss first, then its likes, and otherwise as they came."""
+    """Sort metric names: `loss`, then the names that contain it, then the rest as they came."""
     return sorted(names, key=lambda name: (name != "loss", "loss" not in name))

@@ -1,4 +1,4 @@
-"""Filtering and sorting runs by their metrics and keys."""
+"""Filters and sorts runs by their metrics and config keys, for `--where` and `--sort`."""
 
 import operator
 import re
@@ -14,18 +14,22 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 
 
 class Condition(NamedTuple):
-    name: str
-    sign: str
-    value: str
+    """One `--where` test, such as `loss<2`."""
+
+    name: str  # a metric, a config key, or one of `state`, `step` and `restarts`
+    sign: str  # the comparison, such as `<` or `!=`
+    value: str  # as the user typed it
 
     @classmethod
     def of(cls, text: str) -> "Condition":
+        """Parse a test, or raise UsageError."""
         parts = re.fullmatch(r"\s*([^<>!=]+?)\s*(<=|>=|!=|==?|<|>)\s*(.*)", text, re.DOTALL)
         if not parts or (parts[2] in _ORDERINGS and _number(parts[3]) is None):
             raise UsageError(f"cannot read --where {text!r}; write it like seed=1 or 'loss<2'")
         return cls(*parts.groups())
 
     def holds(self, each: Overview) -> bool:
+        """Return whether a run passes the test. Values are equal if their text or number is."""
         found = _values(each).get(self.name)
         number, wanted = _number(found), _number(self.value)
         if compare := _ORDERINGS.get(self.sign):
@@ -35,13 +39,14 @@ class Condition(NamedTuple):
 
 
 def matching(overviews: Sequence[Overview], conditions: Sequence[Condition]) -> list[Overview]:
+    """Return the runs that pass every test."""
     for condition in conditions:
         check_known(condition.name, overviews)
     return [each for each in overviews if all(condition.holds(each) for condition in conditions)]
 
 
 def ordered(overviews: Sequence[Overview], name: str, reverse: bool) -> list[Overview]:
-    """Runs that have no such value come last either way."""
+    """Sort runs by a metric or key. Those that lack it come last, in either direction."""
     values = [(_values(each).get(name), each) for each in overviews]
     present = [(value, each) for value, each in values if value is not None]
     present.sort(key=lambda pair: (_number(pair[0]) or 0, _text(pair[0])), reverse=reverse)
@@ -49,7 +54,11 @@ def ordered(overviews: Sequence[Overview], name: str, reverse: bool) -> list[Ove
 
 
 def check_known(name: str, overviews: Sequence[Overview]) -> None:
-    """While some run is live, a metric may yet appear."""
+    """Raise UsageError if no run has a metric or key of this name.
+
+    While some run is live the metric may yet appear, so this only prints a notice, unless the name
+    looks like a key without its section.
+    """
     if any(name in _values(each) for each in overviews) or not overviews:
         return
     known = {key for each in overviews for key in _values(each)}
@@ -61,16 +70,18 @@ def check_known(name: str, overviews: Sequence[Overview]) -> None:
 
 
 def _values(each: Overview) -> dict[str, Any]:
+    """Return everything of a run that can be tested or sorted by, by name."""
     own = {"state": each.status.state, "step": each.step, "restarts": each.restarts}
     return each.run.identity.keys | each.metrics | own
 
 
 def _text(value: object) -> str:
+    """Return a value as it would be written in an override."""
     if isinstance(value, list):
         return f"[{','.join(map(_text, value))}]"
-    return (
-        "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _number(value: Any) -> float | None:

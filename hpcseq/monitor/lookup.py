@@ -1,4 +1,4 @@
-"""From the names that a user types to runs."""
+"""Finds the runs that a user names on the command line."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -13,7 +13,7 @@ from hpcseq.runs.root import Root
 
 
 def select(root: Root, names: Sequence[str]) -> list[RunFolder]:
-    """The named runs, or else every one that can be read, the oldest first."""
+    """Return the named runs. Without names, return every readable run, the oldest first."""
     if names:
         return find(root, names)
     created = {}
@@ -26,12 +26,17 @@ def select(root: Root, names: Sequence[str]) -> list[RunFolder]:
 
 
 def find(root: Root, names: Sequence[str]) -> list[RunFolder]:
-    """Runs by id, unambiguous prefix, name, Slurm job id or folder."""
+    """Return the runs that the names stand for. Raises UsageError if a name matches none.
+
+    A name is tried as an id or a folder, then as a run's `name`, then as a Slurm job id, and last
+    as an unambiguous prefix of an id.
+    """
     runs = cache(root.runs)  # an id needs no listing
     return list(dict.fromkeys(run for name in names for run in _find(root, runs, name)))
 
 
 def find_one(root: Root, name: str) -> RunFolder:
+    """Return the run that a name stands for. Raises UsageError unless there is exactly one."""
     first, *others = find(root, [name])
     if others:
         raise UsageError(f"{name!r} names {len(others) + 1} runs; choose one, such as {first.id}")
@@ -40,8 +45,9 @@ def find_one(root: Root, name: str) -> RunFolder:
 
 
 def _find(root: Root, every_run: Callable[[], list[RunFolder]], name: str) -> list[RunFolder]:
-    if name and (run := RunFolder(paths.resolved(name)) if "/" in name else root.run(name)).exists:
-        return [run]
+    exact = RunFolder(paths.resolved(name)) if "/" in name else root.run(name)
+    if name and exact.exists:
+        return [exact]
     runs, handovers = every_run(), cache(lambda batch: root.batch(batch).handover())
 
     def has_job(run: RunFolder) -> bool:
@@ -52,10 +58,13 @@ def _find(root: Root, every_run: Callable[[], list[RunFolder]], name: str) -> li
                     return True
         return False
 
-    for matches in (lambda run: run.identity.name == name, has_job):
+    def has_name(run: RunFolder) -> bool:
+        return run.identity.name == name
+
+    for matches in (has_name, has_job):
         if found := [run for run in runs if _matches(matches, run, name)]:
-            sound = [run for run in found if len(found) == 1 or _is_sound(run)]
-            return sorted(sound or found, key=lambda run: run.identity.created)
+            readable = [run for run in found if len(found) == 1 or _check_readable(run)]
+            return sorted(readable or found, key=lambda run: run.identity.created)
     found = [run for run in runs if name and run.id.startswith(name)]
     if len(found) > 1:
         raise UsageError(
@@ -70,14 +79,18 @@ def _find(root: Root, every_run: Callable[[], list[RunFolder]], name: str) -> li
 
 
 def _matches(test: Callable[[RunFolder], bool], run: RunFolder, name: str) -> bool:
+    """Apply a test to a run. A damaged run matches if its id begins with the name."""
     try:
         return test(run)
     except (UsageError, OSError):  # its folder's name is all there is to go by
         return run.id.rpartition("-")[0] == slug(name)
 
 
-def _is_sound(run: RunFolder) -> bool:
-    """A damaged run must not hold up the rest of its sweep."""
+def _check_readable(run: RunFolder) -> bool:
+    """Return whether a run's records can be read, and tell the user if they cannot.
+
+    A damaged run must not hold up the rest of its sweep.
+    """
     try:
         _ = run.identity, run.submission(), run.last_attempt()
     except (UsageError, OSError) as error:

@@ -1,4 +1,4 @@
-"""What a person wants to know of many runs at once. `status`, `top` and `report` show it."""
+"""Summarises many runs at once, for `status`, `top` and `report`."""
 
 import re
 from collections.abc import Sequence
@@ -13,17 +13,19 @@ from hpcseq.runs.records import Failure
 from hpcseq.runs.warnings import RunWarning
 
 _UNSET = "unset"
-_NAMES_A_RUN = re.compile(r"\d+(?:_\d+)?|0x[0-9a-f]+")
+_NUMBERS = re.compile(r"\d+(?:_\d+)?|0x[0-9a-f]+")  # sizes, job ids and addresses
 
 
 @dataclass(frozen=True)
 class Overview:
-    status: Status
-    differing: dict[str, Any]  # the keys that set it apart among the shown runs of its name
-    step: int
+    """What a table shows of one run."""
+
+    status: Status  # its state, job and last attempt
+    differing: dict[str, Any]  # the keys that set it apart from the other shown runs of its name
+    step: int  # the furthest step that was logged or saved
     metrics: dict[str, Any]  # the latest value of each
-    time_left_s: float | None  # until its last step, at its pace so far
-    warnings: list[RunWarning]
+    time_left_s: float | None  # until its last step, at its pace so far; None if unknown
+    warnings: list[RunWarning]  # the latest of each kind
 
     @property
     def run(self) -> RunFolder:
@@ -35,29 +37,35 @@ class Overview:
 
     @property
     def expected_start(self) -> str | None:
+        """When Slurm expects the run's pending job to start, in Slurm's own words."""
         job = self.status.job
         return job.expected_start if job else None
 
 
 @dataclass(frozen=True)
 class FailureGroup:
-    cause: str
-    runs: list[RunFolder]
-    common: dict[str, Any]  # values that all of these have, and some other runs do not
+    """Runs that failed for the same cause."""
+
+    cause: str  # for the user, with N in the place of numbers if those differ
+    runs: list[RunFolder]  # the runs that failed this way
+    common: dict[str, Any]  # config values that all of these runs have, and some others do not
 
 
 @dataclass(frozen=True)
 class WarningGroup:
-    first: RunWarning  # that of the first run; the others have one of the same kind
-    runs: list[RunFolder]
+    """Runs that have the same kind of warning."""
+
+    first: RunWarning  # the first run's warning, as an example
+    runs: list[RunFolder]  # every run that has one of that kind
 
 
 def survey(runs: Sequence[RunFolder]) -> list[Overview]:
-    """Damaged runs are reported and left out."""
+    """Look up the runs' states, and return their overviews. Skips damaged runs with a notice."""
     return of(Observer(skips_damaged=True).look(runs))
 
 
 def of(statuses: Sequence[Status]) -> list[Overview]:
+    """Return the overviews of runs whose states are known. Skips damaged runs with a notice."""
     differing, found = _differing([status.run for status in statuses]), []
     for status in statuses:
         run = status.run
@@ -85,6 +93,7 @@ def current_warnings(status: Status) -> list[RunWarning]:
 
 
 def warning_groups(overviews: Sequence[Overview]) -> list[WarningGroup]:
+    """Group the runs by the kinds of their warnings."""
     by_kind: dict[str, WarningGroup] = {}
     for each in overviews:
         for warning in each.warnings:
@@ -93,12 +102,12 @@ def warning_groups(overviews: Sequence[Overview]) -> list[WarningGroup]:
 
 
 def failure_groups(overviews: Sequence[Overview]) -> list[FailureGroup]:
-    """The failed runs by cause, the largest group first."""
+    """Group the failed runs by cause, the largest group first."""
     by_cause: dict[str, list[Overview]] = {}
     for each in overviews:
         if each.status.state == "failed" and (failure := each.status.failure):
             # Sizes, addresses and job ids differ among runs that fail alike.
-            by_cause.setdefault(_NAMES_A_RUN.sub("N", _cause(failure)), []).append(each)
+            by_cause.setdefault(_NUMBERS.sub("N", _cause(failure)), []).append(each)
     groups = []
     for pattern, (first, *others) in by_cause.items():
         causes = {_cause(each.status.failure) for each in (first, *others) if each.status.failure}
@@ -123,6 +132,7 @@ def _step(status: Status, latest: metrics.Latest) -> int:
 
 
 def _cause(failure: Failure) -> str:
+    """Return a short text for a failure, by which runs are grouped."""
     if failure.cause in ("exception", "exit", "signal", "device"):
         line = failure.first_line
         return line if len(line) <= 120 else f"{line[:120]}..."
@@ -130,6 +140,10 @@ def _cause(failure: Failure) -> str:
 
 
 def _differing(runs: Sequence[RunFolder]) -> dict[RunFolder, dict[str, Any]]:
+    """Return for each run its values of the keys that vary among the runs of its name.
+
+    Where those keys do not tell the runs apart, the command is added.
+    """
     sweeps: dict[str, list[RunFolder]] = {}
     for run in runs:
         sweeps.setdefault(run.identity.name, []).append(run)
@@ -155,8 +169,12 @@ def _differing(runs: Sequence[RunFolder]) -> dict[RunFolder, dict[str, Any]]:
 
 
 def _time_left_s(status: Status, latest: metrics.Latest) -> float | None:
+    """Estimate how long a running run still needs, from its pace in this attempt."""
     attempt = status.own_attempt
-    if status.state != "running" or not attempt or not (pace := status.run.pace(attempt.number)):
+    if status.state != "running" or not attempt:
+        return None
+    pace = status.run.pace(attempt.number)
+    if not pace:
         return None
     step, took_s = pace.step, pace.seconds
     if latest.step > step and latest.time > pace.began:

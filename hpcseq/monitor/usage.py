@@ -1,4 +1,7 @@
-"""What a run cost, and how much of that went into steps that it kept."""
+"""Works out what a run cost, and its goodput: the share of that time spent in steps it kept.
+
+A step is lost, and not kept, if a later attempt resumed from before it.
+"""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -12,16 +15,20 @@ from hpcseq.runs.records import Attempt, Pace, State
 
 @dataclass(frozen=True)
 class Span:
-    attempt: Attempt
-    ended: float  # for an open attempt, now or its last trace
+    """An attempt and the time at which it ended."""
+
+    attempt: Attempt  # its record, which has its start
+    ended: float  # if no end is recorded: now while it runs, or else its last write
 
 
 @dataclass(frozen=True)
 class Usage:
-    spans: list[Span]
-    allocated_s: float
-    gpu_hours: float
-    kept_s: float | None  # None if the program does not tell of its steps
+    """What one run cost."""
+
+    spans: list[Span]  # one for each attempt
+    allocated_s: float  # summed over allocations, from the first start to the last end in each
+    gpu_hours: float  # the allocated time multiplied by the GPUs
+    kept_s: float | None  # the time in kept steps; None if the program reports no steps
 
     @property
     def goodput(self) -> float | None:
@@ -29,6 +36,7 @@ class Usage:
 
 
 def of(run: RunFolder, state: State, now: float | None = None) -> Usage:
+    """Return what a run in this state has cost until `now`."""
     attempts = run.attempts()
     ends = [attempt.ended or run.last_written(attempt.number) for attempt in attempts]
     if attempts and state == "running":
@@ -45,13 +53,14 @@ def of(run: RunFolder, state: State, now: float | None = None) -> Usage:
 
 
 def goodput(usages: Iterable[Usage]) -> float | None:
-    """Time in kept steps over time allocated, among the runs where both are known."""
+    """Return the time in kept steps over the time allocated, for runs where both are known."""
     known = [(each.kept_s, each.allocated_s) for each in usages if each.kept_s is not None]
     allocated_s = sum(allocated_s for _, allocated_s in known)
     return sum(map(min, known)) / allocated_s if allocated_s else None
 
 
 def _kept_s(run: RunFolder, state: State, spans: Sequence[Span]) -> float | None:
+    """Add up the time in kept steps, going from the last attempt back to the first."""
     paces = [run.pace(span.attempt.number) for span in spans]
     if not any(paces):
         return None
@@ -70,7 +79,10 @@ def _kept_s(run: RunFolder, state: State, spans: Sequence[Span]) -> float | None
 
 
 def _seconds_to(step: int, pace: Pace, reached_by: float) -> float:
-    """An attempt's time in its steps up to this one, taking all steps to be equally long."""
+    """Estimate the time that an attempt spent stepping up to `step`, if all steps take as long.
+
+    `reached_by` is a time by which it had reached that step, which caps the estimate.
+    """
     steps, timed_steps = step - pace.first_step, pace.step - pace.first_step
     if steps <= 0:
         return 0

@@ -1,4 +1,4 @@
-"""The folder of runs that were submitted together, as one job array or one local queue."""
+"""The folder of a batch: runs that were submitted together, as one job array or local queue."""
 
 import os
 import socket
@@ -17,6 +17,8 @@ from hpcseq.runs.records import Handover, Process
 
 @dataclass(frozen=True)
 class JobBatch:
+    """One batch's folder, `ROOT/.jobs/NAME`. A batch's name is never used again."""
+
     dir: Path  # submitit keeps its scripts and the keepers' own output here
 
     @property
@@ -29,7 +31,7 @@ class JobBatch:
 
     @contextmanager
     def submitting(self) -> Iterator[None]:
-        """Create the folder, and show others that this process is still at work on it."""
+        """Create the folder, and record this process as its submitter until the block ends."""
         self.dir.mkdir(parents=True)
         this_process = Process(socket.gethostname(), os.getpid(), time.time())
         files.write(self._submitter_file, files.as_json(this_process))
@@ -39,12 +41,16 @@ class JobBatch:
             self._submitter_file.unlink(missing_ok=True)
 
     def submitter(self) -> Process | None:
+        """Return the process that is submitting the batch, or that died doing so, if any."""
         with suppress(UsageError):
             return files.read(self._submitter_file, Process)
         return None
 
     def share(self, contents: Mapping[str, bytes], kind: str) -> dict[str, Path]:
-        """Store files once, for all the runs of a kind to link to."""
+        """Store files once, for many runs to hard-link to. Returns their paths by name.
+
+        Calls with the same `kind` get the files of the first call.
+        """
         folder = self.dir / f"shared-{kind}"
         if not folder.exists():
             files.create_folder(folder, contents)
@@ -56,6 +62,7 @@ class JobBatch:
 
     @property
     def exists(self) -> bool:
+        """Whether the batch's list of runs has been saved."""
         return files.exists(self._members_file)
 
     def check_writable(self) -> None:
@@ -63,29 +70,37 @@ class JobBatch:
         tempfile.NamedTemporaryFile(dir=self.dir).close()
 
     def members(self, job_id: str | None = None) -> list[tuple[RunFolder, int]]:
-        """Return each run, as held by this batch's job or queue, and its submission's number."""
+        """Return each run with its submission's number, in the array's order.
+
+        Each run carries this batch's `Claim`, so it refuses writes once it has been replaced.
+        """
         return [
             (RunFolder(self.root_dir / run_id, Claim(number, self.name, job_id)), number)
             for run_id, number in files.read(self._members_file, list[tuple[str, int]])
         ]
 
     def hand_over(self, to: Handover) -> Handover:
-        """Say who runs the batch, and return the answer that holds: the first that anyone gave."""
+        """Record who runs the batch, unless that is recorded already. Returns what is recorded.
+
+        The first caller wins, on any host, so compare the result with `to`.
+        """
         record = {self._handover_file.name: files.as_json(to)}
         if not self.handover():
             files.create_folder(self._handover_file.parent, record)
         return files.read(self._handover_file, Handover)
 
     def handover(self) -> Handover | None:
+        """Return who runs the batch, or None if that is not recorded yet."""
         file = self._handover_file
         return files.read(file, Handover) if files.exists(file) else None
 
     @property
     def queue_log(self) -> Path:
+        """The file with the local queue's own output."""
         return self.dir / "queue.log"
 
     def job_log(self, job_id: str) -> Path:
-        """What the batch script and keeper 0 print; the name is submitit's."""
+        """Return the file with the output of the batch script and keeper 0. submitit names it."""
         return self.dir / f"{job_id}_0_log.out"
 
     @property

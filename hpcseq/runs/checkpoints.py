@@ -1,4 +1,7 @@
-"""Checkpoints as folders that appear whole or not at all, and can tell when they are damaged."""
+"""A run's checkpoints, as folders that appear atomically and carry their own checksums.
+
+This module commits, verifies and prunes the folders. `hpcseq.worker.checkpoint` fills them.
+"""
 
 import hashlib
 import itertools
@@ -19,55 +22,72 @@ FORMAT = 1
 OBJECTS_FILE = "objects.pt"  # the state of the model, the optimiser and the like
 LOOP_FILE = "loop.pt"  # each rank's random state and place in the data, and the best score
 SHARDS_DIR = "shards"  # the DTensors among the objects
-RANKS_DIR = "ranks"  # the objects that differ from rank 0's
-_BEST = "best.txt"  # the step with the lowest score so far
-_FORMAT_AGAIN = "format.txt"  # tells a newer format from a flipped bit in the manifest
+RANKS_DIR = "ranks"  # the objects of the ranks whose state differs from rank 0's
+_BEST = "best.txt"  # holds the step with the lowest score so far
+_FORMAT_FILE = "format.txt"  # repeats the manifest's format, so a flipped bit is no "newer format"
 _MANIFEST = "manifest.json"
 _RANK_INDEX = "index.json"
 
 
 class Manifest(Stored):
-    step: int
-    sha256: dict[str, str]
+    """`manifest.json`, the list of a checkpoint's files."""
+
+    step: int  # the step that the checkpoint was saved after
+    sha256: dict[str, str]  # each file's checksum, by its path in the checkpoint
 
 
 class RankIndex(msgspec.Struct):
-    """Where each rank finds the objects that are not alike on all, by the objects' names."""
+    """`ranks/index.json`: where each rank finds the objects that differ between ranks.
 
-    size: int
+    The dicts are keyed by the objects' names.
+    """
+
+    size: int  # the number of ranks that saved
     # For each rank, the rank whose file holds its state. Rank 0's file is `objects.pt`.
     owners: dict[str, list[int]] = {}
-    # For a mesh, written as "2,3", the rank whose number its DTensors bear in `shards/`.
+    # For each device mesh, written as its ranks ("2,3"), the rank under whose number the mesh's
+    # DTensors are stored in `shards/`.
     meshes: dict[str, dict[str, int]] = {}
-    partitioned: list[str] = []  # those whose weights or moments differ, and not only buffers
+    partitioned: list[str] = []  # objects whose weights or moments differ, not only buffers
 
     @staticmethod
     def read(folder: Path) -> "RankIndex | None":
-        """Return None if the checkpoint's ranks were all alike."""
+        """Return a checkpoint's index, or None if all its ranks had the same state."""
         path = folder / RANKS_DIR / _RANK_INDEX
         return files.read(path, RankIndex) if files.exists(path) else None
 
     def write(self, folder: Path) -> None:
-        """Call it once every rank has written its file."""
+        """Write the index into a draft. Call it once every rank has written its file."""
         (folder / RANKS_DIR).mkdir(exist_ok=True)
         for rank in {rank for owners in self.owners.values() for rank in owners} - {0}:
-            files.open_to_read(rank_file(folder, rank)).close()  # or the manifest might miss it
+            # Another host wrote the file. Unless this one looks it up, the manifest might miss it.
+            files.open_to_read(rank_file(folder, rank)).close()
         (folder / RANKS_DIR / _RANK_INDEX).write_bytes(msgspec.json.encode(self))
 
 
 def rank_file(folder: Path, rank: int) -> Path:
+    """Return the file of a checkpoint that holds one rank's objects."""
     return folder / RANKS_DIR / f"{rank}.pt" if rank else folder / OBJECTS_FILE
 
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """A run's `checkpoints` folder, which has a subfolder for each saved step.
+
+    Every change is renamed through `staging`, the calling attempt's staging folder. Once that
+    attempt is fenced the folder is gone, and so it can change nothing here.
+    """
+
     dir: Path
 
     def path(self, step: int) -> Path:
         return self.dir / f"{step:08d}"
 
     def steps(self) -> list[int]:
-        """In order. A program's own `checkpoints/1000`, as Orbax writes it, is not one."""
+        """Return the steps that have a checkpoint, in order.
+
+        A program's own `checkpoints/1000`, as Orbax writes it, is not padded and does not count.
+        """
         files.refresh(self.dir)
         with suppress(FileNotFoundError):
             names = [entry.name for entry in self.dir.iterdir() if entry.name.isdecimal()]
@@ -78,16 +98,21 @@ class Checkpoints:
         return files.exists(self.path(step))
 
     def last_step(self) -> int:
+        """Return the newest checkpoint's step, or 0 if there is none. It is not verified."""
         return max(self.steps(), default=0)
 
     def draft(self, step: int, staging: Path) -> Path:
-        """The folder to fill before a `commit`."""
+        """Return the folder to create and fill before a `commit`."""
         return staging / self.path(step).name
 
     def commit(self, step: int, staging: Path, best: int = 0, replaces: bool = False) -> None:
-        """Publish the draft atomically. With `replaces`, in place of the step's checkpoint."""
+        """Sync the step's draft, add its manifest, and publish it atomically.
+
+        `best` is the step with the lowest score so far, or 0. With `replaces`, the draft takes the
+        place of the checkpoint that the step already has.
+        """
         draft = self.draft(step, staging)
-        (draft / _FORMAT_AGAIN).write_text(str(FORMAT))
+        (draft / _FORMAT_FILE).write_text(str(FORMAT))
         if best:
             (draft / _BEST).write_text(str(best))
         written = sorted(path for path in draft.rglob("*") if path.is_file())
@@ -98,20 +123,21 @@ class Checkpoints:
         files.refresh(self.dir)
         self.dir.mkdir(exist_ok=True)
         if replaces:
-            if files.exists(self._successor(step)):  # an earlier try failed half-way
+            if files.exists(self._replacement(step)):  # an earlier try failed half-way
                 self._finish_replacing(step, staging)
-            # No rename replaces a folder. In this order, a kill leaves one of the two in reach.
-            files.publish(draft, self._successor(step))
+            # A rename cannot replace a folder, so the draft is first published as `STEP.new`.
+            # If a kill comes after that, `prepare_resume` finishes the job.
+            files.publish(draft, self._replacement(step))
             self._finish_replacing(step, staging)
         else:
             files.publish(draft, self.path(step))
 
-    def _successor(self, step: int) -> Path:
+    def _replacement(self, step: int) -> Path:
         return self.path(step).with_suffix(".new")
 
     def _finish_replacing(self, step: int, staging: Path) -> None:
         old = self._take_away(step, staging) if self.has(step) else None
-        files.publish(self._successor(step), self.path(step))
+        files.publish(self._replacement(step), self.path(step))
         if old:
             shutil.rmtree(old, ignore_errors=True)
 
@@ -122,11 +148,15 @@ class Checkpoints:
         return files.move(self.path(step), staging / f"old-{step}-{secrets.token_hex(4)}")
 
     def prepare_resume(self, staging: Path) -> int | None:
-        """The step to resume from. Damaged checkpoints on the way to it are set aside."""
+        """Return the step of the newest valid checkpoint, or None if there is none.
+
+        This changes the folder. It finishes a replacement that was interrupted, and renames each
+        damaged checkpoint that it skips to `STEP.damaged`.
+        """
         files.refresh(self.dir)
-        for successor in sorted(self.dir.glob("*.new")):
-            if successor.stem.isdecimal() and is_ours(successor):
-                self._finish_replacing(int(successor.stem), staging)
+        for replacement in sorted(self.dir.glob("*.new")):
+            if replacement.stem.isdecimal() and is_ours(replacement):
+                self._finish_replacing(int(replacement.stem), staging)
         for step in reversed(self.steps()):
             damage = self.damage(step)
             if damage is None:
@@ -140,18 +170,22 @@ class Checkpoints:
         return None
 
     def damaged(self) -> list[Path]:
+        """Return the checkpoints that `prepare_resume` has set aside as damaged."""
         return sorted(self.dir.glob("*.damaged"))
 
     def best_as_of(self, step: int) -> int:
+        """Return the step that had the best score when this step was saved, or 0 if none had."""
         file = self.path(step) / _BEST
         return int(file.read_text()) if file.exists() else 0
 
     def prune(self, keep: int, best: int, staging: Path) -> None:
+        """Remove all checkpoints but the newest `keep` and that of the step `best`."""
         for step in self.steps()[:-keep]:
             if step != best and is_ours(self.path(step)):
                 shutil.rmtree(self._take_away(step, staging), ignore_errors=True)
 
     def refuse_newer(self) -> None:
+        """Raise UsageError if a newer release stored a checkpoint in a format unknown here."""
         for step in self.steps():
             with suppress(OSError, msgspec.DecodeError, ValueError):
                 self._manifest(step)
@@ -159,16 +193,17 @@ class Checkpoints:
     def _manifest(self, step: int) -> Manifest:
         folder = self.path(step)
         files.refresh(folder)  # a step is written anew after its checkpoint was found damaged
-        text, again = (folder / _MANIFEST).read_bytes(), folder / _FORMAT_AGAIN
+        text, format_file = (folder / _MANIFEST).read_bytes(), folder / _FORMAT_FILE
         found = msgspec.json.decode(text, type=Stored).format
-        if again.exists() and int(again.read_text()) != found:
-            raise ValueError("one of the two is damaged")
+        if format_file.exists() and int(format_file.read_text()) != found:
+            raise ValueError("the manifest and the format file disagree")
         refuse_newer(folder, found, FORMAT)
         return msgspec.json.decode(text, type=Manifest)
 
     def damage(self, step: int) -> str | None:
+        """Verify a checkpoint. Returns what is wrong with it, or None if it is valid."""
         folder = self.path(step)
-        # Any other OSError may be the file server's and pass, so it must not cost the checkpoint.
+        # Any other OSError may be a transient fault of the file server, and is no sign of damage.
         with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError, ValueError):
             manifest = self._manifest(step)
             for name, expected in manifest.sha256.items():
@@ -180,13 +215,16 @@ class Checkpoints:
 
 
 def is_ours(folder: Path) -> bool:
-    """Whether hpcseq wrote the folder. A program may number its own checkpoints alike."""
-    return (folder / _FORMAT_AGAIN).exists() or (folder / _MANIFEST).exists()
+    """Return whether hpcseq wrote the folder. A program may name its own checkpoints alike."""
+    return (folder / _FORMAT_FILE).exists() or (folder / _MANIFEST).exists()
 
 
 def move_added_files_out(folder: Path) -> Path | None:
-    """Move the files that others added to a checkpoint into a folder beside it, and return that."""
-    own = {_MANIFEST, _FORMAT_AGAIN, _BEST, OBJECTS_FILE, LOOP_FILE, SHARDS_DIR, RANKS_DIR}
+    """Move the files that others added to a checkpoint into `STEP.added` beside it.
+
+    Call this before a checkpoint is removed. Returns that folder, or None if nothing was added.
+    """
+    own = {_MANIFEST, _FORMAT_FILE, _BEST, OBJECTS_FILE, LOOP_FILE, SHARDS_DIR, RANKS_DIR}
     with suppress(OSError, msgspec.DecodeError, ValueError):
         listed = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Manifest).sha256
         own = {_MANIFEST, *listed}

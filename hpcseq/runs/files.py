@@ -1,7 +1,7 @@
 """Atomic writes, and reads that see what another host wrote, on shared file systems too.
 
-An NFS client remembers for up to a minute which file a name led to, or that it led to none. So a
-name that another host may have made, replaced or removed is read through this module.
+An NFS client caches for up to a minute which file a name leads to, or that it leads to none. So
+read through this module any name that another host may have created, replaced or removed.
 """
 
 import errno
@@ -22,40 +22,44 @@ _STALE_TRIES = _REMOVAL_TRIES = 5
 
 
 def as_json(record: object) -> bytes:
+    """Return a record as indented JSON."""
     return msgspec.json.format(msgspec.json.encode(record)) + b"\n"
 
 
 def refresh(path: Path) -> None:
-    """Make this host ask the file server anew what the path's last name leads to."""
+    """Make this host drop what it has cached about the path, and ask the file server again."""
     if not _refresh_name(path) and path != path.parent:  # its folder may be remembered as absent
         refresh(path.parent)
         _refresh_name(path)
 
 
 def _refresh_name(path: Path) -> bool:
-    """Return whether the path's folder was found."""
+    """Refresh only the last part of the path. Returns whether its folder was found."""
     try:
         os.close(os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY))  # NFS revalidates at an open
     except OSError as error:
         return error.errno not in (errno.ENOENT, errno.ESTALE)
-    # FUSE revalidates a name that is about to be created. No link to a folder ever is.
+    # FUSE revalidates a name that is about to be created. A hard link to a folder always fails,
+    # so this creates nothing.
     with suppress(OSError):
         os.link(path.parent, path)
     return True
 
 
 def exists(path: Path) -> bool:
-    """Whether the file server has the path now. False also if this user may not look."""
+    """Return whether the file server has the path now. False also if this user may not look."""
     refresh(path)
     return os.path.exists(path)  # noqa: PTH110 - pathlib raises if it may not look
 
 
 def open_to_read(path: Path) -> BinaryIO:
+    """Open the file that the file server has under this name now."""
     refresh(path)
     return path.open("rb")
 
 
 def read_bytes(path: Path, tries: int = _STALE_TRIES) -> bytes:
+    """Read a whole file, and try again if NFS reports a stale handle."""
     try:
         with open_to_read(path) as file:
             return file.read()
@@ -66,14 +70,14 @@ def read_bytes(path: Path, tries: int = _STALE_TRIES) -> bytes:
 
 
 def size(path: Path) -> int:
-    """The file's size in bytes, or 0 if there is none. `stat` would give a cached one."""
+    """Return the file's size in bytes, or 0 if it is missing. `stat` would give a cached size."""
     with suppress(FileNotFoundError), open_to_read(path) as file:
         return file.seek(0, os.SEEK_END)
     return 0
 
 
 def device(path: Path) -> int:
-    """Return the file system that holds the path, or else its nearest folder that exists."""
+    """Return the id of the file system that holds the path, or its nearest existing folder."""
     try:
         return path.stat().st_dev
     except FileNotFoundError:
@@ -91,7 +95,7 @@ def move(source: Path, target: Path) -> Path:
 
 
 def sync(path: Path) -> None:
-    """Flush a file or folder. On NFS a full disk may show only here."""
+    """Flush a file or folder to disk. On NFS a full disk may show only here."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -110,8 +114,12 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def write(path: Path, content: bytes, mode: int = 0o666, via: Path | None = None) -> None:
-    """Replace a file atomically. Its draft lies beside it, or in the folder `via`."""
-    draft = _aside(via / path.name if via else path)
+    """Write or replace a file atomically and durably.
+
+    The content first goes to a draft beside the file, or in the folder `via`. In the latter case
+    the write fails once that folder is revoked.
+    """
+    draft = _temporary_name(via / path.name if via else path)
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(content)
@@ -121,8 +129,8 @@ def write(path: Path, content: bytes, mode: int = 0o666, via: Path | None = None
 
 
 def write_best_effort(path: Path, content: bytes) -> None:
-    """Write what is good to have, and not worth a sync or an error."""
-    draft = _aside(path)
+    """Replace a file atomically, without a sync, and ignore any error."""
+    draft = _temporary_name(path)
     with suppress(OSError):
         try:
             draft.write_bytes(content)
@@ -133,15 +141,18 @@ def write_best_effort(path: Path, content: bytes) -> None:
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which then appears at `path`. All but the first get FileExistsError."""
-    draft = _aside(path)
+    """Yield a draft folder to fill, which appears atomically at `path` when the block ends.
+
+    If several processes try at once, all but the first get FileExistsError.
+    """
+    draft = _temporary_name(path)
     draft.mkdir(parents=True)
     try:
         yield draft
         publish(draft, path)  # a rename never replaces a folder that holds something
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-            refresh(path)  # the caller goes on to read the winner's
+            refresh(path)  # the caller will read the winner's folder next
             raise FileExistsError(errno.EEXIST, error.strerror, path) from None
         raise
     finally:
@@ -149,7 +160,10 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def create_folder(path: Path, files: Mapping[str, bytes | Path]) -> bool:
-    """Create a folder with its first files. Of all who try at once, just one gets True."""
+    """Create a folder atomically with these files. Of all who try at once, just one gets True.
+
+    A file's content is given as bytes, or as the path of a file to hard-link.
+    """
     with suppress(FileExistsError):
         with new_folder(path) as draft:
             for name, content in files.items():
@@ -164,6 +178,7 @@ def create_folder(path: Path, files: Mapping[str, bytes | Path]) -> bool:
 
 
 def link(file: Path | str, name: Path | str) -> None:
+    """Hard-link a file under a new name, or copy it where that is impossible."""
     try:
         os.link(file, name)
     except OSError:  # another file system, or one without hard links
@@ -171,20 +186,20 @@ def link(file: Path | str, name: Path | str) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Renamed first, so that nobody sees half of it."""
-    shutil.rmtree(path.rename(_aside(path)), ignore_errors=True)
+    """Remove a folder. It is renamed first, so that nobody sees half of it."""
+    shutil.rmtree(path.rename(_temporary_name(path)), ignore_errors=True)
 
 
 def revoke_folder(path: Path) -> None:
-    """Take a folder away from whoever renames files through it, on any host.
+    """Remove a folder so that no process, on any host, can rename files through it any more.
 
-    Moving it stops every later `move`. Only its removal stops one that is already on its way to
-    the file server, and a host that still writes there can make a removal fail.
+    Moving it stops every later `move`. Only its removal stops one that is already on its way to the
+    file server. A host that still writes there can make a removal fail, so it is tried again.
     """
     refresh(path)
     if path.is_dir():
         with suppress(FileNotFoundError):
-            path.rename(_aside(path))
+            path.rename(_temporary_name(path))
     for revoked in path.parent.glob(f".{path.name}.*"):  # also one whose remover died
         for _ in range(_REMOVAL_TRIES):
             if exists(revoked):
@@ -192,6 +207,7 @@ def revoke_folder(path: Path) -> None:
 
 
 def read(path: Path, kind: type[Record]) -> Record:
+    """Read a JSON record. Raises UsageError if the file is missing or damaged."""
     try:
         return decode(read_bytes(path), path, kind)
     except OSError as error:
@@ -199,6 +215,7 @@ def read(path: Path, kind: type[Record]) -> Record:
 
 
 def decode(content: bytes, path: Path, kind: type[Record]) -> Record:
+    """Parse a JSON record that was read from `path`. Raises UsageError if it is damaged."""
     try:
         return msgspec.json.decode(content, type=kind)
     except (ValueError, msgspec.DecodeError) as error:
@@ -210,7 +227,7 @@ def _unreadable(path: Path, error: Exception) -> UsageError:
 
 
 def numbered(folder: Path) -> list[int]:
-    """The numbers that name the entries of a folder, in order."""
+    """Return the numbers that name the entries of a folder, in order."""
     refresh(folder)
     try:
         return sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal())
@@ -218,5 +235,6 @@ def numbered(folder: Path) -> list[int]:
         return []
 
 
-def _aside(path: Path) -> Path:
+def _temporary_name(path: Path) -> Path:
+    """Return a hidden, unique name beside the path."""
     return path.with_name(f".{path.name}.{secrets.token_hex(6)}")

@@ -1,4 +1,9 @@
-"""One run's folder."""
+"""One run's folder: the path of each file in it, and the rules for who may write them.
+
+No lock is used, since locks are unreliable on shared file systems. A submission or an attempt is
+claimed by renaming a filled folder to its number, which only one process can do. Each attempt
+begins by fencing the one before, whose processes may still be alive on a node that was cut off.
+"""
 
 import errno
 import os
@@ -31,36 +36,41 @@ from hpcseq.runs.records import (
 from hpcseq.runs.warnings import Warnings
 
 OWN_NAMES = ("attempts", "checkpoints", "frozen.yaml", "metrics.jsonl", "run.json", "submissions")
-_CONFIG_BEFORE = "frozen-before.yaml"
+_CONFIG_BEFORE = "frozen-before.yaml"  # the config that `withdraw` restores
 _RESERVE_BYTES = 1 << 18
 
 
 class Superseded(Exception):
-    """The run is no longer this job's: a later attempt has taken it over, or it is gone."""
+    """This job may no longer write to its run: a later attempt took it over, or it is gone."""
 
 
 class Claim(NamedTuple):
-    """The submission that a job or a local queue was started for.
+    """Identifies the submission that a job or a local queue was started for.
 
-    After `--fresh` or a deletion, a new run has the same id and numbers, but never the same batch.
+    The run's id is not enough. After `--fresh` or a deletion, a new run has the same id and the
+    same submission numbers, but never the same batch.
     """
 
-    submission: int
-    batch: str
-    job_id: str | None = None
+    submission: int  # its number
+    batch: str  # the name of the job's batch
+    job_id: str | None = None  # Slurm's id of the job, if it has one
 
     def matches(self, recorded: Submission) -> bool:
+        """Return whether the submission that is on disk now is the one that was claimed."""
         # A job that submits a successor moves the submission to that one's batch.
         return self.batch == recorded.batch or self.job_id in recorded.earlier_jobs
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder `ROOT/ID` of one run. It need not exist yet."""
+
     dir: Path
-    held_by: Claim | None = field(default=None, compare=False)  # set in the run's own job
+    held_by: Claim | None = field(default=None, compare=False)  # set only in the run's own job
 
     @classmethod
     def of(cls, request: Request) -> "RunFolder":
+        """Return the folder that a request's run has, or would have."""
         return cls(Path(request.config.root, request.id))
 
     @property
@@ -69,12 +79,13 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
+        """Whether the folder holds a run."""
         files.refresh(self.dir)  # `--fresh` gives the name to another folder
         return files.exists(self.dir / "run.json")
 
     @property
     def is_foreign(self) -> bool:
-        """Whether something else has taken its place."""
+        """Whether a file or folder that is not a run has this path."""
         return not self.exists and os.path.lexists(self.dir)
 
     @property
@@ -87,7 +98,7 @@ class RunFolder:
 
     @property
     def weights_file(self) -> Path:
-        """From the built-in trainer."""
+        """The final weights. Only the built-in trainer writes them."""
         return self.dir / names.WEIGHTS
 
     @property
@@ -99,38 +110,41 @@ class RunFolder:
         return Warnings(self.dir / ".warnings")
 
     def free_mb(self) -> int:
+        """Return the free space of the file system that holds the run."""
         return shutil.disk_usage(self.dir).free >> 20
 
     @cached_property
     def identity(self) -> Identity:
+        """The contents of `run.json`. Raises UsageError if it is unreadable or of a newer format."""
         file = self.dir / "run.json"
         refuse_newer(self.dir, files.read(file, Stored).format, FORMAT)
         return files.read(file, Identity)
 
     def config(self) -> Config:
+        """Read the run's frozen config."""
         self.check_format()
         files.refresh(self.config_file)
         return frozen.load(self.config_file)
 
     def check_format(self) -> None:
-        """Refuse a run that a newer release stored, before any more of it is read."""
-        if "identity" not in vars(self) and self.exists:
+        """Raise UsageError if a newer release stored the run in a format unknown here."""
+        if "identity" not in vars(self) and self.exists:  # a cached identity was checked already
             _ = self.identity
 
     # Submissions
 
     def submission(self) -> Submission | None:
-        """The latest one."""
+        """Return the latest submission, or None if there is none."""
         return next(self.submissions(), None)
 
     def submissions(self) -> Iterator[Submission]:
-        """The latest first."""
+        """Yield every submission, the latest first."""
         self.check_format()
         for number in reversed(files.numbered(self.dir / "submissions")):
             yield files.read(self._submission_file(number), Submission)
 
     def is_lost(self) -> bool:
-        """Whether the run that this job was started for has been deleted, moved or replaced."""
+        """Return whether the run that this job was started for was deleted, moved or replaced."""
         if not self.held_by:
             return False
         files.refresh(self.dir)  # NFS would follow the old folder to its new name
@@ -148,29 +162,42 @@ class RunFolder:
     def claim(
         self, request: Request, submission: Submission, provenance: Mapping[str, Path]
     ) -> bool:
-        """Record a submission, and with the first the run, unless another submitter was first."""
+        """Record a submission and its config, and create the run if it is new.
+
+        `provenance` has further files to keep with the submission, such as `packages.txt`. Returns
+        False, having changed nothing, if another submitter was first.
+        """
         config = frozen.dump(request.config).encode()
         record: dict[str, bytes | Path] = {
             "submission.json": files.as_json(submission),
             **provenance,
         }
         if self.exists:
-            record |= {_CONFIG_BEFORE: self.config_file} if files.exists(self.config_file) else {}
+            if files.exists(self.config_file):
+                record[_CONFIG_BEFORE] = self.config_file
             is_ours = files.create_folder(self._submission_dir(submission.number), record)
             if is_ours:
                 files.write(self.config_file, config)
             return is_ours
-        what = (request.config.name, request.command, request.cwd, request.keys)
+        identity = Identity(
+            format=FORMAT,
+            name=request.config.name,
+            command=request.command,
+            cwd=request.cwd,
+            keys=request.keys,
+            created=time.time(),
+        )
         contents = {f"submissions/{submission.number}/{name}": record[name] for name in record}
-        contents["run.json"] = files.as_json(Identity(FORMAT, *what, time.time()))
+        contents["run.json"] = files.as_json(identity)
         return files.create_folder(self.dir, contents | {self.config_file.name: config})
 
     def save_submission(self, submission: Submission) -> None:
+        """Rewrite a submission's record."""
         self.check_claim()
         files.write(self._submission_file(submission.number), files.as_json(submission))
 
     def withdraw(self, submission: Submission) -> None:
-        """Undo a claim that led to no job."""
+        """Undo a `claim` that led to no job. A run that it created is removed."""
         is_new = submission.number == 1 and not self.attempt_numbers()
         folder = self._submission_dir(submission.number)
         with suppress(FileNotFoundError):
@@ -178,15 +205,18 @@ class RunFolder:
         files.remove_folder(self.dir if is_new else folder)
 
     def sibling(self, run_id: str) -> "RunFolder":
+        """Return another run in the same root."""
         return RunFolder(self.dir.with_name(run_id))
 
     def request_cancel(self, submission: int) -> None:
+        """Mark a submission as cancelled, for the jobs and queues that no signal reaches."""
         (self._submission_dir(submission) / "cancel").touch()
 
     def cancel_requested(self, submission: int) -> bool:
         return files.exists(self._submission_dir(submission) / "cancel")
 
     def rendezvous_file(self, submission: int, allocation: str) -> Path:
+        """Return the file in which keeper 0 tells the other keepers how to reach it."""
         return self._submission_dir(submission) / f"rendezvous-{allocation}.json"
 
     def _submission_file(self, number: int) -> Path:
@@ -211,7 +241,7 @@ class RunFolder:
         return self.attempt(numbers[-1]) if numbers else None
 
     def final_state(self, submission: int) -> State | None:
-        """How the submission ended, if an attempt has recorded that."""
+        """Return the state in which a submission ended, if its last attempt has recorded one."""
         last = self.last_attempt()
         if last and last.submission == submission and last.decision:
             return FINAL_STATES.get(last.decision.action)
@@ -219,17 +249,22 @@ class RunFolder:
 
     @property
     def is_complete(self) -> bool:
+        """Whether the latest submission has completed."""
         submission = self.submission()
         return submission is not None and self.final_state(submission.number) == "completed"
 
     def begin_attempt(self, number: int, submission: int, allocation: str) -> Attempt:
-        """Open an attempt, and fence the one before. After an OSError it may be called again."""
+        """Fence the previous attempt, and create this one's folder and record.
+
+        Raises Superseded if another job has begun it. The call is idempotent, so it may be repeated
+        after an OSError.
+        """
         self.check_claim()
-        if number > 1:  # each has fenced the one before
+        if number > 1:  # earlier ones were fenced by their own successors
             self.fence(number - 1)
         attempt = Attempt(number, submission, allocation, time.time(), self.checkpoints.last_step())
         try:
-            # With all the folders that closing it needs, should inodes run out.
+            # Create now every folder that closing the attempt needs, in case inodes run out.
             with files.new_folder(self._attempt_dir(number)) as draft:
                 files.write(draft / self._record_file(number).name, files.as_json(attempt))
                 for folder in (self.staging_dir(number), self._drafts_dir(number)):
@@ -240,12 +275,13 @@ class RunFolder:
                 raise Superseded(f"another job started attempt {number} of {self.id}") from None
         with suppress(OSError):
             self.warnings.dir.mkdir(exist_ok=True)  # while there is room for a folder
-        with suppress(OSError):  # freed when the attempt closes, so a full disk can take its record
+        # This space is freed when the attempt closes, so that even a full disk can take its record.
+        with suppress(OSError):
             (self.staging_dir(number) / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
         return attempt
 
     def save_attempt(self, attempt: Attempt) -> None:
-        """Rewrite the record, for the attempt's own job. Raises Superseded once it is fenced."""
+        """Rewrite an attempt's record from its own job. Raises Superseded once it is fenced."""
         self.check_claim()
         drafts = self._drafts_dir(attempt.number)
         try:
@@ -257,12 +293,16 @@ class RunFolder:
             raise
 
     def save_fenced_attempt(self, attempt: Attempt) -> None:
-        """Rewrite the record, for the job that has fenced the attempt."""
+        """Rewrite an attempt's record from the job that has fenced it."""
         self.check_claim()
         files.write(self._record_file(attempt.number), files.as_json(attempt))
 
     def fence(self, attempt: int) -> None:
-        """Shut out the attempt's ranks and its keeper 0, which may live on, on a cut-off node."""
+        """Stop an attempt's ranks and its keeper 0 from ever changing the run again.
+
+        They may still be alive, on a node that was cut off. So this removes the two folders through
+        which they rename everything, and puts a file in the place of the drafts folder.
+        """
         drafts = self._drafts_dir(attempt)
         while not self.is_fenced(attempt):
             self.revoke_staging(attempt)
@@ -275,7 +315,7 @@ class RunFolder:
         return files.exists(drafts) and drafts.is_file()
 
     def pace(self, attempt: int) -> Pace | None:
-        """None for an attempt that took no step, or whose program does not say."""
+        """Return an attempt's pace, or None if it never began to step or its program reports none."""
         with suppress(UsageError):
             return files.read(self._attempt_dir(attempt) / "pace.json", Pace)
         return None
@@ -291,15 +331,15 @@ class RunFolder:
         return self._attempt_dir(attempt) / "events.jsonl"
 
     def error_file(self, attempt: int, rank: int) -> Path:
-        """For torch's `@record`."""
+        """Return the file to which torch's `@record` writes a rank's exception."""
         return self._attempt_dir(attempt) / f"rank-{rank}.error.json"
 
     def kept_dir(self, attempt: int) -> Path:
-        """Copies of the program's own checkpoint files, as they were when the attempt ended."""
+        """Return the folder for copies of the program's own checkpoints, as an attempt left them."""
         return self._attempt_dir(attempt) / "kept"
 
     def last_written(self, attempt: int) -> float:
-        """When the attempt last left a trace."""
+        """Return when an attempt last wrote a file. It stands in for an unrecorded end."""
         times = []
         for path in self._attempt_dir(attempt).glob("[!.]*"):
             if path == self.events_file(attempt):  # it may grow long after the ranks have gone
@@ -309,18 +349,20 @@ class RunFolder:
         return max(times)
 
     def staging_dir(self, attempt: int) -> Path:
-        """Everything that an attempt puts into the run, or takes out, is renamed through here.
+        """Return the folder through which an attempt renames all that it adds or removes.
 
-        Once the folder is gone those renames fail, which needs no lock and no word from the node.
+        Once the folder is gone those renames fail. That fences the attempt without a lock, and
+        without an answer from its nodes.
         """
         return self._attempt_dir(attempt) / "staging"
 
     @property
     def standalone_staging_dir(self) -> Path:
-        """For a program that runs without a keeper."""
+        """The staging folder of a program that runs without a keeper."""
         return self.dir / ".staging"
 
     def revoke_staging(self, attempt: int) -> None:
+        """Remove an attempt's staging folder, so that its ranks can publish nothing more."""
         self.check_claim()
         files.revoke_folder(self.staging_dir(attempt))
 
@@ -328,7 +370,7 @@ class RunFolder:
         return self._attempt_dir(attempt) / "attempt.json"
 
     def _drafts_dir(self, attempt: int) -> Path:
-        """The attempt's record is renamed through here, until a fence puts a file in its place."""
+        """Return the folder through which an attempt's record is renamed, until it is fenced."""
         return self._attempt_dir(attempt) / ".drafts"
 
     def _attempt_dir(self, number: int) -> Path:

@@ -1,4 +1,8 @@
-"""metrics.jsonl: one line for each step that logged something, in order of steps."""
+"""Reads and writes `metrics.jsonl`: one JSON line for each step that logged something.
+
+Rank 0 writes it, in order of steps. A resume replaces the file with a copy that ends at the
+checkpoint's step, so a reader must be ready to start over.
+"""
 
 import errno
 import os
@@ -18,26 +22,31 @@ _decode = msgspec.json.Decoder(Row).decode
 
 
 def read(path: Path) -> list[Row]:
+    """Return every row, or none if the file is missing."""
     return MetricsReader(path).new_rows()
 
 
 def stream(path: Path) -> Iterator[Row]:
+    """Yield the rows one at a time, in constant memory."""
     with files.open_to_read(path) as lines:
         yield from (row for _, row in _parse(lines))
 
 
 class Latest(msgspec.Struct):
-    """What the file says, up to an offset."""
+    """A summary of the file up to an offset. It is also stored, as the bookmark."""
 
-    step: int = 0
-    time: float = 0
-    values: Row = {}  # of each metric
-    offset: int = 0
+    step: int = 0  # of the last row
+    time: float = 0  # when the last row was logged, in Unix time
+    values: Row = {}  # the latest value of each metric
+    offset: int = 0  # how many bytes are summarised
     last_line: bytes = b""  # shows whether a resume has replaced the file since
 
 
 def latest(path: Path) -> Latest:
-    """Reads only what follows the bookmark, so that its cost does not grow with the run."""
+    """Return the summary of the whole file.
+
+    Only what follows the bookmark is read, so the cost does not grow with the run.
+    """
     reader = MetricsReader(path)
     with suppress(OSError, msgspec.DecodeError):
         reader.latest = msgspec.json.decode(_bookmark_of(path).read_bytes(), type=Latest)
@@ -46,6 +55,7 @@ def latest(path: Path) -> Latest:
 
 
 def bookmark(path: Path) -> None:
+    """Store the summary of the file beside it, for `latest` to start from."""
     if (found := latest(path)).offset:
         files.write_best_effort(_bookmark_of(path), msgspec.json.encode(found))
 
@@ -55,7 +65,7 @@ def _bookmark_of(path: Path) -> Path:
 
 
 class MetricsReader:
-    """Follows the file as it grows, and starts over when a resume replaces it."""
+    """Follows a metrics file as it grows, and starts over when a resume replaces it."""
 
     def __init__(self, path: Path) -> None:
         self.latest = Latest()
@@ -65,21 +75,24 @@ class MetricsReader:
         """Bring `latest` up to date, in bounded memory. Return whether the file had changed."""
         has_changed = False
         while lines := self._new_lines(CHUNK_BYTES):
-            self._take_in(lines)
+            self._consume(lines)
             has_changed = True
         return has_changed
 
     def new_rows(self, about_bytes: int = -1) -> list[Row]:
-        return self._take_in(self._new_lines(about_bytes))
+        """Return the rows added since the last call: all of them, or about so many bytes' worth."""
+        return self._consume(self._new_lines(about_bytes))
 
-    def _take_in(self, lines: list[bytes]) -> list[Row]:
+    def _consume(self, lines: list[bytes]) -> list[Row]:
+        """Parse the lines, add them to `latest`, and return their rows."""
         seen, rows = self.latest, [row for _, row in _parse(lines)]
         seen.offset += sum(map(len, lines))
         seen.last_line = lines[-1] if lines else seen.last_line
         for row in rows:
             seen.values |= row
         seen.step = seen.values.pop("step", seen.step)
-        if isinstance(logged := seen.values.pop("time", None), int | float):  # or a program's own
+        logged = seen.values.pop("time", None)
+        if isinstance(logged, int | float):  # a program may log anything under that name
             seen.time = logged
         return rows
 
@@ -97,7 +110,11 @@ class MetricsReader:
 
 
 class MetricsWriter:
-    """Appends to a file of its own making, so a lingering earlier writer reaches nothing."""
+    """Appends rows to the metrics file, after dropping those past `from_step`.
+
+    It replaces the file with a copy first. An earlier attempt's writer that is still alive then
+    appends to a file that no longer has a name.
+    """
 
     def __init__(self, path: Path, staging: Path, from_step: int) -> None:
         draft = staging / path.name
@@ -112,6 +129,7 @@ class MetricsWriter:
         return int(self._last.get("step", 0))
 
     def write(self, step: int, values: Row) -> None:
+        """Log values at a step. Values for the same step as the last call join that step's line."""
         row, start = {"step": step, "time": time.time(), **values}, self._end
         if step == self._last.get("step"):  # as at an epoch's end: the step's line grows in place
             row, start = self._last | row, self._last_start
@@ -121,6 +139,7 @@ class MetricsWriter:
         self._last, self._last_start, self._end = row, start, start + len(line)
 
     def sync(self) -> None:
+        """Flush the file to disk, and update the bookmark."""
         os.fsync(self._file.fileno())
         bookmark(self._path)
 
@@ -141,6 +160,7 @@ def _line(row: Row) -> bytes:
 
 
 def _parse(lines: Iterable[bytes]) -> Iterator[tuple[bytes, Row]]:
+    """Yield each valid line with its row, and skip the others."""
     for line in lines:
         try:
             row = _decode(line)

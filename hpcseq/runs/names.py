@@ -1,5 +1,5 @@
-"""The names in a root and a run that the built-in trainer knows too."""
+"""The few file names that the built-in trainer shares with the rest of hpcseq."""
 
-CACHE = ".cache"
-VOCABULARY = "sentencepiece.model"
-WEIGHTS = "model.safetensors"
+CACHE = ".cache"  # in a root: the prepared corpora
+VOCABULARY = "sentencepiece.model"  # in a run, and in the cache
+WEIGHTS = "model.safetensors"  # in a run: the final weights

@@ -1,4 +1,8 @@
-"""What a run folder records, as JSON. Each file has one writer at a time."""
+"""The JSON records in a run's folder and a batch's folder. Each file has one writer at a time.
+
+Field names are part of the stored format (docs/formats.md). A new field needs a default, so that
+older files can still be read. Times are Unix times, in seconds.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -45,12 +49,13 @@ FINAL_STATES: dict[Action, State] = {
 
 
 class Stored(Struct):
-    """All that every format of a run or a checkpoint has in common."""
+    """The one field that every format of a run or a checkpoint has, so it can be read first."""
 
-    format: int
+    format: int  # the version of the stored format
 
 
 def refuse_newer(path: Path, found: int, known: int) -> None:
+    """Raise UsageError if what is stored at `path` has a newer format than this release knows."""
     if found > known:
         raise UsageError(
             f"{path} has format {found}, and this hpcseq reads up to format {known}; upgrade hpcseq"
@@ -58,56 +63,64 @@ def refuse_newer(path: Path, found: int, known: int) -> None:
 
 
 class Identity(Stored):
-    """What a run is. Written once."""
+    """`run.json`: what a run is. It is written once."""
 
-    name: str
-    command: list[str]
-    cwd: str
-    keys: dict[str, Any]  # those that decide its id, by their dotted names
-    created: float
+    name: str  # the config's `name`
+    command: list[str]  # empty for the built-in trainer
+    cwd: str  # the folder in which the ranks start
+    keys: dict[str, Any]  # the config's values that decide the id, by their dotted names
+    created: float  # when it was first submitted
 
 
 class Code(Struct, frozen=True):
-    """The user's code at a submission."""
+    """Which version of the user's code a submission runs."""
 
-    project: str  # its folder
-    snapshot: str  # the name of its copy
-    commit: str | None
+    project: str  # the folder that was copied
+    snapshot: str  # the name of the copy, under `ROOT/.code`
+    commit: str | None  # git's HEAD, if the project has one
 
 
 class Submission(Struct):
-    """One request to run it: the first `run`, or a later resume."""
+    """`submission.json`: one request to run a run, either the first or a later resume."""
 
-    number: int
-    local: bool
-    batch: str  # the name of its folder
-    index: int  # in the batch
-    versions: dict[str, str]
-    code: Code | None = None
-    after: dict[str, int] = {}  # the runs that it waits for, and their submissions
-    earlier_jobs: list[str] = []  # Slurm would not requeue these, so each submitted the next
-    cluster: str | None = None  # the Slurm that has its job; others may share the file system
+    number: int  # counts from 1
+    local: bool  # whether it runs in a local queue, and not under Slurm
+    batch: str  # the name of its batch, under `ROOT/.jobs`
+    index: int  # its position in the batch
+    versions: dict[str, str]  # the submitter's versions of Python and the main libraries
+    code: Code | None = None  # None if it runs without a code snapshot
+    after: dict[str, int] = {}  # the id and submission number of each run that it waits for
+    earlier_jobs: list[str] = []  # jobs that Slurm would not requeue; each submitted the next
+    cluster: str | None = None  # its job's Slurm cluster; several may share one file system
 
 
 class Process(Struct, frozen=True):
-    host: str
-    pid: int
-    time: float  # when it was known to live
+    """A process on some host, recorded so that others can tell whether it is still alive."""
+
+    host: str  # the host's name
+    pid: int  # its id on that host
+    time: float  # when it was alive; a process that started later has only reused the pid
 
 
 class Handover(Struct, frozen=True):
-    """Who runs a batch. With neither a job nor a queue, nobody ever may."""
+    """`handover.json`: the Slurm job or the local queue to which a batch was handed.
 
-    job: str | None = None
-    is_array: bool = False
-    queue: Process | None = None
+    It can be written only once, so a batch never runs twice. With neither a job nor a queue it is
+    `NOBODY`: the submission was abandoned, and a job that turns up late must not touch the runs.
+    """
+
+    job: str | None = None  # Slurm's id of the job, or of the whole array
+    is_array: bool = False  # whether each run is one task of a job array
+    queue: Process | None = None  # the process of the local queue
 
     @classmethod
     def to_job_of(cls, job_id: str) -> "Handover":
+        """Return the handover to a job such as `17`, or to the array of a task such as `17_3`."""
         job, _, index = job_id.partition("_")
         return cls(job, bool(index))
 
     def job_id(self, index: int) -> str | None:
+        """Return Slurm's job id for the run at this index of the batch, or None without a job."""
         return f"{self.job}_{index}" if self.is_array else self.job
 
 
@@ -115,48 +128,50 @@ NOBODY = Handover()
 
 
 class Rank(Struct):
-    rank: int
-    host: str
+    """Where one rank of an attempt runs."""
+
+    rank: int  # its global rank
+    host: str  # its node's name
     pid: int | None  # None until it has started
-    keeper_pid: int
-    warm: bool = False  # forked off the standby, and not started afresh
+    keeper_pid: int  # the pid of its keeper, on the same host
+    warm: bool = False  # whether it came from the fork server, and was not started afresh
 
 
 class CheckResult(Struct, omit_defaults=True):
     """The outcome of one check of a node."""
 
-    # A broken host is worth a requeue elsewhere; an error would follow the run there.
+    # After "broken_host" a requeue on other nodes may help. An "error" would follow the run there.
     level: Literal["ok", "warning", "broken_host", "error"]
-    text: str
+    text: str  # what was found, for the user
     key: str | None = None  # the config key at fault
 
 
 class StackGroup(Struct):
-    """Ranks of a hung gang that stand at the same place."""
+    """The ranks of a hung attempt that have the same stack."""
 
-    ranks: list[int]
-    stack: str
+    ranks: list[int]  # their global ranks
+    stack: str  # the stack that they share, as text
 
 
 class Failure(Struct, omit_defaults=True):
-    """The first cause of an attempt's end."""
+    """The first cause of an attempt's end, as opposed to the errors that followed from it."""
 
-    cause: Cause
-    message: str
-    rank: int | None = None
-    host: str | None = None
-    signal: str | None = None
-    step: int | None = None
-    note: str = ""  # what the rank said it was working on
-    stack: str = ""
-    output: str = ""  # the rank's last lines
-    peak_mb: int | None = None
+    cause: Cause  # the kind of failure, which the restart policy goes by
+    message: str  # for the user; no code may branch on it
+    rank: int | None = None  # the rank at fault, if it is known
+    host: str | None = None  # the node at fault, if it is known
+    signal: str | None = None  # the name of the signal that killed the rank
+    step: int | None = None  # the step that the rank had reached
+    note: str = ""  # what the rank was working on, from `Loop.note`
+    stack: str = ""  # the rank's traceback, or its stack when it crashed or hung
+    output: str = ""  # the last lines of the rank's log
+    peak_mb: int | None = None  # the rank's peak resident memory
     broken_host: bool = False  # the hardware is at fault, so another try there is pointless
-    peer: str | None = None  # the host that `host` fell silent to; either may be at fault
+    peer: str | None = None  # the host that lost contact with `host`; either may be at fault
     key: str | None = None  # the config key at fault
-    victims: list[int] = []
-    groups: list[StackGroup] = []
-    code: FailureCode | None = None
+    victims: list[int] = []  # the ranks that failed only as a consequence
+    groups: list[StackGroup] = []  # for a hang, the ranks grouped by their stacks
+    code: FailureCode | None = None  # says more exactly what went wrong, for code to branch on
 
     @property
     def first_line(self) -> str:
@@ -164,38 +179,40 @@ class Failure(Struct, omit_defaults=True):
 
 
 class Decision(Struct, omit_defaults=True):
-    action: Action
-    reason: str
-    delay_s: float = 0
-    exclude: list[str] = []
+    """What the restart policy decided to do after an attempt."""
+
+    action: Action  # "restart" stays in the allocation, and "requeue" asks for a new one
+    reason: str  # for the user; no code may branch on it
+    delay_s: float = 0  # how long to wait before the next attempt
+    exclude: list[str] = []  # the nodes that the next allocation should avoid
     code: Literal["no_next_job"] | None = None  # the scheduler refused the requeue that was due
 
 
 class Attempt(Struct):
-    """One start of the gang. It is open until it has a decision."""
+    """`attempt.json`: one start of all the ranks. The attempt is open until it has a decision."""
 
-    number: int
-    submission: int
-    allocation: str  # changes with every requeue
-    started: float
-    from_step: int  # of the newest checkpoint at its start
-    gpus: int = 0  # on all nodes
-    ranks: list[Rank] = []
-    findings: dict[str, list[CheckResult]] = {}  # by host
-    ended: float | None = None
+    number: int  # counts from 1, across all submissions
+    submission: int  # the number of the submission that it belongs to
+    allocation: str  # identifies the allocation, and changes with every requeue
+    started: float  # when it began
+    from_step: int  # the step of the newest checkpoint when it began, or 0
+    gpus: int = 0  # the total over all nodes
+    ranks: list[Rank] = []  # where each rank runs
+    findings: dict[str, list[CheckResult]] = {}  # the results of the node checks, by host
+    ended: float | None = None  # None until its end is recorded
     save_s: float = 0  # how long its last save or its stop took, whichever was longer
     stalled: bool = False  # its ranks mostly waited for each other, and never began their steps
-    progressed: bool = False
+    progressed: bool = False  # whether it made progress, for `restart.max_without_progress`
     cannot_save: bool = False  # its last try at a checkpoint failed
-    failure: Failure | None = None
-    decision: Decision | None = None
+    failure: Failure | None = None  # why it ended, unless it completed
+    decision: Decision | None = None  # what follows it
 
 
 class Pace(Struct):
-    """An attempt's steps up to its newest checkpoint. Rank 0 writes it."""
+    """`pace.json`: how fast an attempt stepped, up to its newest checkpoint. Rank 0 writes it."""
 
     total: int | None  # steps in the whole run, if the program knows
-    first_step: int  # the one that it resumed from
-    began: float
-    step: int
-    seconds: float = 0  # spent in those steps, and not in saving
+    first_step: int  # the step that the attempt resumed from
+    began: float  # when it began to step
+    step: int  # the step that it had reached when this was written
+    seconds: float = 0  # the time spent in those steps, without the time spent saving

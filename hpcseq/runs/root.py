@@ -1,4 +1,4 @@
-"""The folder that holds runs, and the files that several runs share."""
+"""The root: the folder that holds the runs, and the files that several runs share."""
 
 import os
 import secrets
@@ -15,16 +15,23 @@ from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.names import CACHE
 
-RUN_IDS = "*-" + "[0-9a-f]" * 10  # a glob
+RUN_IDS = "*-" + "[0-9a-f]" * 10  # a glob that matches every run's id
 _OWN_FOLDERS = (".aside", ".code", ".code-manifests", ".doctor", ".drill", ".jobs")
 
 
 @dataclass(frozen=True)
 class Root:
+    """A root folder. It need not exist yet.
+
+    Beside the runs it has hidden folders, such as `.jobs` for batches, `.code` for code snapshots,
+    `.cache` for corpora, and `.aside` for the runs that `--fresh` replaced.
+    """
+
     dir: Path
 
     @classmethod
     def default(cls) -> "Root":
+        """Return the root of commands that take no config: `$HPCSEQ_ROOT`, or else `./runs`."""
         return cls(paths.resolved(os.environ.get("HPCSEQ_ROOT") or "runs"))
 
     @classmethod
@@ -33,6 +40,7 @@ class Root:
 
     @classmethod
     def holding(cls, run: RunFolder) -> "Root":
+        """Return the root that a run is in."""
         return cls(run.dir.parent)
 
     @property
@@ -43,10 +51,11 @@ class Root:
         return RunFolder(self.dir / run_id)
 
     def folders(self) -> list[RunFolder]:
-        """Every folder in sight, though it may hold no run."""
+        """Return every folder that is not hidden, whether or not it holds a run."""
         return _folders(self.dir)
 
     def runs(self) -> list[RunFolder]:
+        """Return every run, in the order of their ids."""
         return [run for run in self.folders() if run.exists]
 
     def runs_set_aside(self) -> list[RunFolder]:
@@ -59,14 +68,14 @@ class Root:
         return self.dir / ".code" / name
 
     def set_aside(self, run: RunFolder) -> Path:
-        """Move a run out of sight, whole, so that its id is free again."""
+        """Move a whole run into `.aside`, so that its id is free again. Returns its new path."""
         aside = self.dir / ".aside" / f"{run.id}-{_unique_name()}"
         aside.parent.mkdir(exist_ok=True)
         return run.dir.rename(aside)
 
     @staticmethod
     def is_at(folder: Path) -> bool:
-        """False also if this user may not look, where pathlib would raise."""
+        """Return whether a folder is a root. False also if this user may not look into it."""
         return any(os.path.isdir(folder / name) for name in (".jobs", ".code"))  # noqa: PTH112
 
     def batch(self, name: str) -> JobBatch:
@@ -78,13 +87,15 @@ class Root:
         return batch if batch.dir == script.parent else None
 
     def new_batch(self) -> JobBatch:
+        """Return a batch with a name that was never used. Its folder is not created yet."""
         return self.batch(_unique_name())
 
     def new_scratch_root(self, purpose: str) -> "Root":
-        """A root for runs that are hpcseq's own, on the same file system and out of sight."""
+        """Return a hidden root inside this one, for the trial runs of `doctor` or `drill`."""
         return Root(self.dir / f".{purpose}" / _unique_name())
 
     def share_cache_of(self, other: "Root") -> None:
+        """Create this root, with a link to another root's cache in the place of its own."""
         self.dir.mkdir(parents=True, exist_ok=True)
         other.cache_dir.mkdir(exist_ok=True)
         self.cache_dir.symlink_to(other.cache_dir)
@@ -107,11 +118,13 @@ class Root:
         files.write_best_effort(file, "\n".join(["# Written by hpcseq.", *patterns, ""]).encode())
 
     def check_writable(self) -> None:
+        """Raise UsageError if this user can neither write to the root nor create it."""
         nearest = next(path for path in (self.dir, *self.dir.parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise self.unwritable(f"{nearest} is not a writable folder")
 
     def unwritable(self, reason: str) -> UsageError:
+        """Return the error to raise when the root refuses a write."""
         return UsageError(f"cannot write to the root {self.dir} ({reason}); set root=DIR")
 
 

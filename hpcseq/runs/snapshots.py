@@ -1,6 +1,8 @@
-"""A stored code snapshot, and the stray files that programs wrote into it.
+"""Code snapshots as they are stored under `ROOT/.code`. `hpcseq.launch.snapshot` takes them.
 
-A program that writes beside `__file__` means its project's folder, but reaches the snapshot.
+A snapshot holds copies of a project's source files, and links to everything else in the project. A
+program that writes beside `__file__` means to write into its project, but reaches the snapshot.
+Such files are called *strays* here, and are moved to the project when no run needs the snapshot.
 """
 
 import hashlib
@@ -21,14 +23,14 @@ from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import RUN_IDS, Root
 
-_MAX_NAMED = 3
+_MAX_NAMED = 3  # how many paths a message lists
 
 
 class SnapshotManifest(msgspec.Struct):
-    """What hpcseq copied into a snapshot."""
+    """The list of files that hpcseq copied into a snapshot."""
 
-    project: str
-    sha256: dict[str, str]  # by path in the project
+    project: str  # the folder that they were copied from
+    sha256: dict[str, str]  # each file's checksum, by its path in the project
 
     @classmethod
     def of(cls, project: Path, sources: Mapping[Path, bytes]) -> "SnapshotManifest":
@@ -37,18 +39,21 @@ class SnapshotManifest(msgspec.Struct):
 
     @property
     def name(self) -> str:
+        """The snapshot's name. It is a hash, so the same code is stored only once."""
         contents = ascii([self.project, sorted(self.sha256.items())])
         return hashlib.sha256(contents.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class StoredSnapshot:
+    """A snapshot's folder, with the manifest that tells hpcseq's files from strays."""
+
     dir: Path
     manifest: SnapshotManifest
 
     @classmethod
     def open(cls, folder: Path) -> "StoredSnapshot | None":
-        """Return None if it has no manifest, as those of version 0.1 do not."""
+        """Return the snapshot in a folder, or None if it has no manifest, as in release 0.1."""
         with suppress(OSError, ValueError, msgspec.ValidationError):
             recorded = json.loads(files.read_bytes(_manifest_file(folder)))
             return cls(folder, msgspec.convert(recorded, SnapshotManifest))
@@ -69,7 +74,7 @@ class StoredSnapshot:
         _manifest_file(self.dir).unlink(missing_ok=True)
 
     def link_uncopied(self) -> None:
-        """Link all that was not copied, so that data beside the code is found from `__file__`."""
+        """Link everything that was not copied, so that data is still found from `__file__`."""
         for parent in self._source_folders():
             self._link_entries(parent)
 
@@ -98,11 +103,13 @@ class StoredSnapshot:
         return {Path(), *(parent for path in self.manifest.sha256 for parent in Path(path).parents)}
 
     def _link_entries(self, parent: Path) -> None:
+        """Bring the links in one folder of the snapshot up to date with the project."""
         for entry in list((self.dir / parent).iterdir()):
-            # A dangling link would fail a program that makes its deleted folder again.
-            if self._is_own_link(path := parent / entry.name) and (
-                not os.path.exists(entry) or self._leads_to_a_root(path)  # noqa: PTH110
-            ):
+            path = parent / entry.name
+            if not self._is_own_link(path):
+                continue
+            # A dangling link would fail a program that creates its deleted folder again.
+            if not os.path.exists(entry) or self._leads_to_a_root(path):  # noqa: PTH110
                 entry.unlink(missing_ok=True)
         is_root = bool(parent.parts) and _real(self.project / parent) == self._root_dir
         for entry in (self.project / parent).iterdir():
@@ -119,14 +126,20 @@ class StoredSnapshot:
                     self._link_entries(path)
 
     def _leads_to_a_root(self, path: Path) -> bool:
-        """Whether a link to it would send `cp -rL` or `scp -r` round in circles."""
+        """Return whether the path is a root or holds this snapshot.
+
+        A link to such a path would send `cp -rL` or `scp -r` round in circles.
+        """
         target = _real(self.project / path)
         if _real(self.project).is_relative_to(target):  # a loop of the project's own
             return False
         return _real(self.dir).is_relative_to(target) or Root.is_at(target)
 
     def _holds_the_root(self, path: Path) -> bool:
-        """Whether it is the root or above it. Such a folder is made anew, and filled with links."""
+        """Return whether the path is this snapshot's root, or a folder above it.
+
+        The snapshot gets a real folder in its place, which is filled with links.
+        """
         return self._root_dir.is_relative_to(_real(self.project / path))
 
     @property
@@ -134,6 +147,7 @@ class StoredSnapshot:
         return _real(self.dir.parents[1])
 
     def _is_own_link(self, path: Path) -> bool:
+        """Return whether the path is a link to the same path in the project."""
         try:
             return (self.dir / path).readlink() == self.project / path
         except OSError:  # it is not a link, or another submitter has just removed it
@@ -143,13 +157,14 @@ class StoredSnapshot:
         files.refresh(self.dir / parent)
         for entry in (self.dir / parent).iterdir():
             path = parent / entry.name
-            # NFS gives the second kind of name to a file that is deleted but still open.
+            # NFS renames a file to `.nfs...` when it is deleted but still open.
             if entry.name == "__pycache__" or entry.name.startswith(".nfs"):
                 continue
             if entry.is_symlink():
                 is_own = self._is_own_link(path)
             elif entry.is_dir():
-                if is_own := path in source_folders or self._holds_the_root(path):
+                is_own = path in source_folders or self._holds_the_root(path)
+                if is_own:
                     yield from self._strays_in(path, source_folders)
             else:
                 expected = self.manifest.sha256.get(str(path))
@@ -159,12 +174,20 @@ class StoredSnapshot:
 
 
 def report_strays(run: RunFolder, attempt: int) -> None:
-    """At a run's end, warn of strays in its snapshot. The last run to use it moves them out."""
+    """At a run's end, record a warning if its snapshot has strays.
+
+    If no other unfinished run uses the snapshot, the strays are also moved to the project.
+    """
     with suppress(OSError, UsageError):
-        if not ((submission := run.submission()) and (code := submission.code)):
+        submission = run.submission()
+        if not submission or not submission.code:
             return
+        code = submission.code
         snapshot = StoredSnapshot.open(Root.holding(run).snapshot_dir(code.snapshot))
-        if not (snapshot and (strays := snapshot.strays())):
+        if not snapshot:
+            return
+        strays = snapshot.strays()
+        if not strays:
             return
         if _is_used_by_another(run, code):
             text = (
@@ -177,7 +200,7 @@ def report_strays(run: RunFolder, attempt: int) -> None:
 
 
 def move_strays(snapshot: StoredSnapshot, strays: list[Path]) -> str:
-    """Move them to the project where that is possible, and say where they all are."""
+    """Move strays to the project where possible. Returns a message that says where they are."""
     left = [stray for stray in strays if not snapshot.move_to_project(stray)]
     parts = []
     if moved := sorted(set(strays) - set(left)):
@@ -189,11 +212,13 @@ def move_strays(snapshot: StoredSnapshot, strays: list[Path]) -> str:
 
 
 def listed(paths: list[Path]) -> str:
+    """Return the first few paths for a message, with a count of the rest."""
     more = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
     return ", ".join(map(str, paths[:_MAX_NAMED])) + more
 
 
 def _is_used_by_another(run: RunFolder, code: Code) -> bool:
+    """Return whether another run that has not ended uses the same snapshot."""
     for other in Root.holding(run).folders():
         with suppress(OSError, UsageError):
             latest = other.submission() if other != run else None

@@ -1,4 +1,4 @@
-"""Waiting for a root that refuses writes, as when a file server fails over or a quota is hit."""
+"""Retries the writes that a root refuses, as when a file server fails over or a quota is hit."""
 
 import errno
 import os
@@ -12,18 +12,20 @@ Result = TypeVar("Result")
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
-# Seconds to wait, by error. A full disk seldom clears by itself.
+# How many seconds to keep trying, by errno. A full disk seldom clears by itself, so a start soon
+# gives up. An attempt's end waits far longer: unless it is recorded, finished work is run again.
 TO_START = dict.fromkeys(FULL, 10.0) | dict.fromkeys(READ_ONLY, 120.0)
-TO_RECORD_AN_END = dict.fromkeys(FULL + READ_ONLY, 1800.0)  # or finished work would be run again
+TO_RECORD_AN_END = dict.fromkeys(FULL + READ_ONLY, 1800.0)
 COMPLAINT = "cannot write to the root"
 MIN_FREE_MB = 10  # with less, the root counts as full
 _PAUSE_S = 0.5
 
 
 class Unwritable(OSError):
-    """The root refused writes for longer than they could wait."""
+    """The root kept refusing a write until `retry` gave up."""
 
     def complaint(self, root: Path) -> str:
+        """Return the message that a job prints when it gives up."""
         return f"{COMPLAINT} {root} ({reason(self, root)})"
 
 
@@ -42,7 +44,7 @@ def retry(write: Callable[[], Result], patience_s: dict[int, float] = TO_START) 
 
 
 def reason(error: OSError, folder: Path) -> str:
-    """Return the error's text. "No space left" misleads where it is inodes that ran out."""
+    """Return the error's text, and say so if "No space left" really means no inodes left."""
     if error.errno == errno.ENOSPC and is_out_of_inodes(folder):
         return f"{error.strerror}: the file system is out of inodes"
     return str(error.strerror)

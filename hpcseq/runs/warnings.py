@@ -1,6 +1,6 @@
-"""What a run's owner should know of it, though it did not end an attempt.
+"""Warnings: problems that a run's owner should know of, although they ended no attempt.
 
-Any process of the run may record a warning, and `status` and `why` show it.
+Any process of the run may record one, and `status` and `why` show it.
 """
 
 from contextlib import suppress
@@ -26,8 +26,10 @@ _MAX_BYTES = 2000
 
 
 class RunWarning(NamedTuple):
-    attempt: int
-    kind: str
+    """One recorded warning."""
+
+    attempt: int  # the number of the attempt that it is about
+    kind: str  # a `Kind`, or one that a later release added
     detail: str  # empty if the disk had no room for it
 
     @property
@@ -41,12 +43,15 @@ class RunWarning(NamedTuple):
 
 @dataclass(frozen=True)
 class Warnings:
-    """A file for each attempt and kind. Its name says enough, so it works on a full disk."""
+    """A run's warnings, stored as one file for each attempt and kind.
+
+    The file's name alone carries the warning, so recording one works on a full disk.
+    """
 
     dir: Path
 
     def add(self, attempt: int, kind: Kind, detail: str) -> RunWarning:
-        """Record a warning, in place of the attempt's last of that kind. Never raises."""
+        """Record a warning, replacing the attempt's earlier one of that kind. Never raises."""
         path = self._file(attempt, kind)
         with suppress(OSError):
             self.dir.mkdir(exist_ok=True)
@@ -62,7 +67,7 @@ class Warnings:
         return files.exists(self._file(attempt, kind))
 
     def read(self) -> list[RunWarning]:
-        """Return them all, in the order of their attempts."""
+        """Return every warning, in the order of their attempts."""
         files.refresh(self.dir)
         found = []
         for path in self.dir.glob("[0-9]*-*"):

@@ -1,4 +1,7 @@
-"""Finding and copying the checkpoint files that a program wrote without the worker API."""
+"""Finds and copies the checkpoint files that a program wrote without the worker API.
+
+hpcseq is not told about those files, so it recognises them by their names.
+"""
 
 import os
 import re
@@ -24,6 +27,8 @@ _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|epoch|iter)[-_=]?\d+
 
 
 class CheckpointFile(NamedTuple):
+    """A file that looks like a checkpoint, as it was when it was found."""
+
     path: Path
     size: int
     mtime_ns: int
@@ -34,21 +39,27 @@ class CheckpointFile(NamedTuple):
         return cls(path, found.st_size, found.st_mtime_ns)
 
     @property
-    def is_of_one_step(self) -> bool:
-        """Whether its folder is named for a step: to overwrite it, a program must get as far."""
+    def is_in_step_folder(self) -> bool:
+        """Whether its folder is named after a step, as in `checkpoint-500`.
+
+        A program that starts over overwrites such a file only once it has reached that step again.
+        """
         return any(_STEP_FOLDER.fullmatch(folder.name) for folder in self.path.parents[:2])
 
     def is_kept_as(self, copy: Path) -> bool:
+        """Return whether `copy` still holds this file, judging by its size and mtime."""
         with suppress(OSError):
-            return CheckpointFile.at(copy)[1:] == self[1:]
+            kept = CheckpointFile.at(copy)
+            return kept.size == self.size and kept.mtime_ns == self.mtime_ns
         return False
 
     def link(self, name: Path) -> None:
-        """Give the file a second name, which saves it from deletion but not from overwriting."""
+        """Hard-link the file, which protects it from deletion but not from being overwritten."""
         name.parent.mkdir(parents=True, exist_ok=True)
         os.link(self.path, name)
 
     def copy(self, name: Path) -> None:
+        """Copy the file atomically, with its mtime."""
         name.parent.mkdir(parents=True, exist_ok=True)
         draft = name.with_name(f".{name.name}.draft")
         try:
@@ -62,22 +73,26 @@ class CheckpointFile(NamedTuple):
 
 
 def find(folders: Iterable[Path], skipped: Iterable[Path], since: float) -> list[CheckpointFile]:
-    """Return what looks like a checkpoint and was written since then, the newest first."""
+    """Return the files that look like checkpoints and were written after `since`, newest first."""
     found = []
-    for path, is_named_so in islice(_entries(folders, set(skipped)), MAX_ENTRIES):
-        if (is_named_so or _SUFFIXES.search(path.name)) and path.suffix not in _SOURCES:
+    for path, has_checkpoint_name in islice(_entries(folders, set(skipped)), MAX_ENTRIES):
+        if (has_checkpoint_name or _SUFFIXES.search(path.name)) and path.suffix not in _SOURCES:
             with suppress(OSError):
                 files.refresh(path)  # another node may have written it
-                if path.is_file() and (file := CheckpointFile.at(path)).mtime_ns >= since * 1e9:
+                file = CheckpointFile.at(path)
+                if path.is_file() and file.mtime_ns >= since * 1e9:
                     found.append(file)
     return sorted(found, key=lambda file: -file.mtime_ns)
 
 
 def _entries(folders: Iterable[Path], seen: set[Path]) -> Iterator[tuple[Path, bool]]:
-    """Walk breadth first. Yield each path, and whether it or a folder above is named checkpoint."""
+    """Walk the folders breadth first, skipping roots, Python environments and data folders.
+
+    Yields each path, and whether its name or that of a folder above it suggests a checkpoint.
+    """
     queue = deque((folder, False) for folder in folders)
     while queue:
-        folder, is_named_so = queue.popleft()
+        folder, has_checkpoint_name = queue.popleft()
         if folder in seen or Root.is_at(folder):
             continue
         seen.add(folder)
@@ -87,9 +102,12 @@ def _entries(folders: Iterable[Path], seen: set[Path]) -> Iterator[tuple[Path, b
             if len(entries) > MAX_FOLDER_ENTRIES or names & {"pyvenv.cfg", "conda-meta"}:
                 continue
             for entry in entries:
-                if entry.name.startswith(".") and entry.name != ".metadata":  # which is torch's
+                if entry.name.startswith(".") and entry.name != ".metadata":  # torch writes that
                     continue
-                path, named = Path(entry.path), is_named_so or bool(_NAMES.search(entry.name))
+                path, named = (
+                    Path(entry.path),
+                    has_checkpoint_name or bool(_NAMES.search(entry.name)),
+                )
                 with suppress(OSError):  # a link may loop, or lead where this user may not look
                     if entry.is_dir():  # links too: `out` often leads to a scratch file system
                         queue.append((path.resolve(), named))

@@ -1,4 +1,7 @@
-"""Whether files are read or changed on this host, by a program in any language or container."""
+"""Detects, through Linux's inotify, whether files are read or changed on this host.
+
+That works for a program in any language or container, but does not see other hosts.
+"""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,8 +13,10 @@ _CHANGES = flags.MODIFY | flags.MOVE_SELF | flags.DELETE_SELF
 
 
 class FileUses:
+    """Watches some files, and collects those that were `read` and those that were `changed`."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
-        self.read: set[Path] = set()  # before any change
+        self.read: set[Path] = set()  # only reads before the file's first change count
         self.changed: set[Path] = set()
         self._inotify = INotify()
         self._paths: dict[int, Path] = {}
@@ -20,7 +25,7 @@ class FileUses:
                 self._paths[self._inotify.add_watch(path, flags.CLOSE_NOWRITE | _CHANGES)] = path
 
     def update(self) -> None:
-        """Take in what has happened since the last call. It never blocks."""
+        """Add the events since the last call to `read` and `changed`. It never blocks."""
         for event in self._inotify.read(timeout=0):
             if not (path := self._paths.get(event.wd)):
                 continue

@@ -1,7 +1,8 @@
-"""Keeping the checkpoints that a program wrote by itself from being overwritten at its restart.
+"""Protects the checkpoints that a program wrote by itself from being overwritten at a restart.
 
-Many programs save always, but resume only when given a flag. That cannot be told beforehand, so
-copies are kept until the new attempt has read one of the newest files.
+Many programs always save, but resume only when given a flag. Restarted without it, they start over
+and overwrite their own work. hpcseq cannot tell that beforehand, so it keeps copies until the new
+attempt has read one of the newest files.
 """
 
 import asyncio
@@ -25,30 +26,36 @@ if TYPE_CHECKING or sys.platform == "linux":
 
 MAX_COPIED_BYTES = 20 << 30  # for a run, over all its attempts
 _CLOCK_SKEW_S = 60  # between this host and the file server
-_LATE_SAVE_S = 600  # a program may save for a while after its attempt's last trace
-_RESUME_WITHIN_S = 600
+_LATE_SAVE_S = 600  # a program may save for a while after its attempt's recorded end
+_RESUME_WITHIN_S = 600  # a program that has read no checkpoint by then gets a warning
 _RECENT_SHARE = 0.1  # of the time from the run's start to its newest file
 _LARGE_SHARE = 0.2  # of the largest recent file; weights are half the size of Adam's moments
 
 
 @asynccontextmanager
 async def protected(run: RunFolder, attempt: int) -> AsyncIterator[None]:
-    """Keep the files through an attempt. Drop the copies if it resumes, and warn if it does not."""
+    """Keep copies of the program's checkpoints while an attempt runs.
+
+    The copies are dropped if the program resumes. If it does not, they stay and the run gets a
+    warning.
+    """
     kept = await asyncio.to_thread(KeptFiles.before, run, attempt)
-    if not (kept and (uses := await asyncio.to_thread(kept.watch))):
+    uses = await asyncio.to_thread(kept.watch) if kept else None
+    if not kept or not uses:
         yield
         return
     has_ended = asyncio.Event()
     with closing(uses):
-        judging = asyncio.create_task(_judge(kept, uses, has_ended))
+        watching = asyncio.create_task(_watch_for_resume(kept, uses, has_ended))
         try:
             yield
         finally:
             has_ended.set()
-            await judging
+            await watching
 
 
-async def _judge(kept: "KeptFiles", uses: "FileUses", has_ended: asyncio.Event) -> None:
+async def _watch_for_resume(kept: "KeptFiles", uses: "FileUses", has_ended: asyncio.Event) -> None:
+    """Drop the copies once the program reads a recent checkpoint. Warn if it seems not to."""
     deadline = time.monotonic() + _RESUME_WITHIN_S
     recent = {file.path for file in kept.recent()}
     has_warned = is_last_look = False
@@ -84,7 +91,10 @@ class KeptFiles:
 
     @classmethod
     def before(cls, run: RunFolder, attempt: int) -> "KeptFiles | None":
-        """Keep what earlier attempts wrote. None if that is nothing, or hpcseq resumes the run."""
+        """Copy the checkpoints that earlier attempts wrote.
+
+        Returns None if there are none, or if the run resumes from hpcseq's own checkpoints.
+        """
         if attempt == 1 or not run.identity.command or run.checkpoints.last_step():
             return None
         kept = cls(run, attempt)
@@ -92,16 +102,16 @@ class KeptFiles:
         return kept if kept._files else None
 
     def watch(self) -> "FileUses | None":
-        """None where nothing can be watched. The copies then stay."""
+        """Start to watch the files. Returns None if that is impossible; the copies then stay."""
         with suppress(OSError):
             if sys.platform == "linux":
                 return FileUses(file.path for file in self._files)
         return None
 
     def recent(self) -> list[CheckpointFile]:
-        """Return the files that a program resumes from.
+        """Return the files that a program would resume from: the large ones among the newest.
 
-        An older one may be a cache of its data, and a much smaller one a record of its losses.
+        An older file may be a cache of its data, and a much smaller one a record of its losses.
         """
         newest_ns = self._files[0].mtime_ns
         margin_ns = _RECENT_SHARE * max(0, newest_ns - self._began * 1e9)
@@ -110,9 +120,11 @@ class KeptFiles:
         return [file for file in recent if file.size >= _LARGE_SHARE * largest]
 
     def is_outdated(self) -> bool:
+        """Return whether the newest checkpoint has changed since the attempt began."""
         return self._find()[:1] != self._newest
 
     def drop(self) -> None:
+        """Delete the copies and withdraw the warning, since the program has resumed."""
         self._run.warnings.remove(self._attempt, "starts_over")
         for copy in self._copies.values():
             with suppress(OSError):
@@ -120,15 +132,19 @@ class KeptFiles:
                 os.removedirs(copy.parent)  # as far as they are empty
 
     def warn(self) -> None:
+        """Record the warning that the program seems to start over, with where its old work is."""
         newest = self.recent()[0]
         text = f"it has not read {newest.path}"
-        if (copy := self._copies.get(newest.path)) and newest.is_kept_as(copy):
+        copy = self._copies.get(newest.path)
+        if copy and newest.is_kept_as(copy):
             text += f", which is kept as {copy}"
+        elif copy and newest.is_in_step_folder and copy.exists():  # overwritten through the link
+            text += ", and has saved that step anew"
         else:
-            is_linked = newest.is_of_one_step and copy and copy.exists()
-            text += ", and has saved that step anew" if is_linked else ", with no room to copy it"
+            text += ", with no room to copy it"
         text += "; have it resume whenever it finds a checkpoint"
-        text += ", or set restart=never" * self._run.config().restart.enabled
+        if self._run.config().restart.enabled:
+            text += ", or set restart=never"
         self._run.warnings.add(self._attempt, "starts_over", text)
 
     def _find(self) -> list[CheckpointFile]:
@@ -139,16 +155,20 @@ class KeptFiles:
         return [file for file in found if self._is_own(file) or file.path.name not in own_names]
 
     def _could_write_until(self) -> float:
-        """A later file in the starting folder is another program's, written while this waited."""
+        """Return the latest time at which the previous attempt may have written a file.
+
+        A later file in the starting folder is another program's, written while this run waited.
+        """
         last = self._run.attempt(self._attempt - 1)
         is_end_known = last.failure and last.failure.cause != "node_lost"
         return last.ended + _LATE_SAVE_S if last.ended and is_end_known else math.inf
 
     def _is_own(self, file: CheckpointFile) -> bool:
+        """Return whether the file is in the run's folder, or in one that its command names."""
         return any(map(file.path.is_relative_to, self._own_folders))
 
     def _folders_in_command(self) -> Iterator[Path]:
-        """As in `--out_dir out/lr3` or `out_dir=out/lr3`."""
+        """Yield the folders that the command names, as in `--out_dir out/a` or `out_dir=out/a`."""
         for word in self._run.identity.command[1:]:
             with suppress(OSError, ValueError):
                 folder = Path(os.path.realpath(self._cwd / word.rpartition("=")[2]))
@@ -156,6 +176,7 @@ class KeptFiles:
                     yield folder
 
     def _keep(self) -> None:
+        """Store each file that no earlier attempt has stored, the run's own files first."""
         free = shutil.disk_usage(self._run.dir).free
         room = min(MAX_COPIED_BYTES - self._bytes_kept(), free // 2)
         for file in sorted(self._files, key=lambda file: not self._is_own(file)):
@@ -166,6 +187,7 @@ class KeptFiles:
             self._copies[file.path] = name
 
     def _bytes_kept(self) -> int:
+        """Return the space that earlier copies take. Hard links take none."""
         folders = map(self._run.kept_dir, range(1, self._attempt))
         found = [path.stat() for folder in folders for path in folder.rglob("*") if path.is_file()]
         return sum(each.st_size for each in found if each.st_nlink == 1)
@@ -185,6 +207,7 @@ class KeptFiles:
         return 0
 
     def _name(self, file: CheckpointFile, attempt: int) -> Path:
+        """Return the path for a copy of the file as this attempt left it."""
         for label, folder in (("run", self._run.dir), ("cwd", self._cwd)):
             if file.path.is_relative_to(folder):
                 return self._run.kept_dir(attempt) / label / file.path.relative_to(folder)
