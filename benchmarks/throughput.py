@@ -1,4 +1,4 @@
-"""Training and beam search against eole, with the same model size, pieces, batch and cores.
+"""Compare training and beam search with eole's, at the same model size, pieces, batch and cores.
 
     python benchmarks/throughput.py MULTI30K_FOLDER      needs `eole` on the PATH
 
@@ -40,9 +40,9 @@ PEER_VARIABLES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 -
 
 
 def call(*command, **variables):
-    """Its output, and the seconds that it took."""
+    """Run a command, and return its output and the seconds that it took."""
     began, env = time.perf_counter(), os.environ | {"OMP_NUM_THREADS": str(CORES)} | variables
-    if "run" in command:  # the resources say
+    if "run" in command:  # hpcseq sets it from the run's resources
         del env["OMP_NUM_THREADS"]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -58,8 +58,10 @@ class Ours:
         call(*HPCSEQ, "run", "--fresh", *self.keys, *settings, f"train.steps={steps}")
         self.run = max(Root.default().runs(), key=lambda run: run.identity.created)
         times = {row["step"]: row["time"] for row in metrics.read(self.run.metrics_file)}
-        shares = (self.schedule.at(step) for step in range(WARM_UP + 1, steps - WARM_UP + 1))
-        return sum(share.pieces for [share] in shares) / (times[steps - WARM_UP] - times[WARM_UP])
+        sub_batches = (self.schedule.at(step) for step in range(WARM_UP + 1, steps - WARM_UP + 1))
+        return sum(sub_batch.pieces for [sub_batch] in sub_batches) / (
+            times[steps - WARM_UP] - times[WARM_UP]
+        )
 
     def translate(self, name):
         text, took_s = call(*HPCSEQ, "translate", self.run.id, f"{name}.en", f"--beam={BEAM}")
@@ -75,7 +77,7 @@ class Peer:
         Path("vocabulary").write_text("".join(f"p{n}\t1\n" for n in range(4, len(self.vocabulary))))
 
     def write(self, name, lines):
-        """Already in pieces, which spares it the work."""
+        """Write the lines already tokenised, so that eole spends no time on that."""
         rows = self.vocabulary.encode(list(lines))
         Path(name).write_text("".join(" ".join(f"p{n}" for n in row[:-1]) + "\n" for row in rows))
 
@@ -140,7 +142,7 @@ def best_of(tool, all_settings):
 
 
 def search_rate(tool):
-    # Less the time for one line, which is that of starting.
+    # The time for a single line is subtracted, since it is that of starting up.
     pairs = zip(tool.translate("all"), tool.translate("one"), strict=True)
     return max(pieces / (whole_s - start_s) for (pieces, whole_s), (_, start_s) in pairs)
 

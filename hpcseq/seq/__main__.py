@@ -1,3 +1,5 @@
+"""The program that each rank runs when a run has no command of its own."""
+
 import torch.distributed as dist
 
 from hpcseq import worker

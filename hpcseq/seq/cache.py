@@ -1,4 +1,4 @@
-"""What is worked out from a corpus once, for every rank and run under a root."""
+"""Caches what is computed from a corpus, such as its vocabulary, for all runs under a root."""
 
 import fcntl
 import hashlib
@@ -10,11 +10,13 @@ from pathlib import Path
 from hpcseq.errors import UsageError
 from hpcseq.runs import files, names
 
-_FORMAT = 1  # a new one leaves the old entries unused
+_FORMAT = 1  # raising it invalidates every entry
 
 
 @dataclass(frozen=True)
 class Cache:
+    """A root's cache folder. Any number of threads, ranks and runs may use it at once."""
+
     dir: Path
 
     @classmethod
@@ -22,7 +24,10 @@ class Cache:
         return cls(Path(root, names.CACHE))
 
     def once(self, kind: str, key: object, fill: Callable[[Path], object]) -> Path:
-        """The folder that `fill` makes. It appears whole, and its name stands for `key`."""
+        """Return the folder of the entry for `key`, and create the entry first if it is missing.
+
+        `fill` is given an empty folder to write into, which then appears atomically.
+        """
         folder = self.dir / kind / hashlib.sha256(repr((_FORMAT, key)).encode()).hexdigest()[:32]
         if not files.exists(folder):
             try:
@@ -46,9 +51,10 @@ class Cache:
 
 @contextmanager
 def _locked_if_possible(path: Path) -> Iterator[None]:
-    """Hold a lock that only saves work: without it, the first to finish wins.
+    """Hold a file lock, if the file system has locks.
 
-    Not filelock, which raises or retries for ever where flock gives ENOSYS, ENOLCK or 524.
+    The lock only avoids duplicate work: without it, the first to finish wins. The filelock package
+    is no use here, since it raises or retries for ever where flock gives ENOSYS, ENOLCK or 524.
     """
     with ExitStack() as stack:
         with suppress(OSError):

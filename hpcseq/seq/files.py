@@ -1,4 +1,4 @@
-"""Reading lines of text as people save them, in constant memory."""
+"""Reads lines of text in constant memory: gzipped or not, in UTF-8 or UTF-16, with any line end."""
 
 import codecs
 import gzip
@@ -13,11 +13,13 @@ from hpcseq.errors import UsageError
 
 MAX_LINE_CHARACTERS = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
-# Text holds no NUL, while UTF-16 without a mark and UTF-32 are full of them: one test finds all.
+# This handler decodes a bad byte as NUL. Text holds no NUL, while UTF-32, and UTF-16 without a byte
+# order mark, are full of them. So one test for NUL finds every wrong encoding.
 codecs.register_error("hpcseq-nul", lambda error: ("\0", error.end))
 
 
 def read_lines(path: Path) -> Iterator[str]:
+    """Yield the lines of a file or a pipe, as `lines_of` does."""
     try:
         with path.open("rb") as file:
             # A pipe, as in `<(head corpus)`, cannot be read twice.
@@ -27,11 +29,14 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def lines_of(file: IO[bytes], name: str) -> Iterator[str]:
-    """The lines that `wc -l` counts, plus an unfinished last one, with white space made plain."""
+    """Yield the lines of a seekable file, with white space normalised to single spaces.
+
+    They are the lines that `wc -l` counts, plus an unfinished last one. `name` is for errors.
+    """
     try:
-        if _start(file, 2) == _GZIP_MAGIC:
+        if _peek(file, 2) == _GZIP_MAGIC:
             file = gzip.open(file)  # type: ignore[assignment]  # noqa: SIM115
-        start = _start(file, 4 * MAX_LINE_CHARACTERS)
+        start = _peek(file, 4 * MAX_LINE_CHARACTERS)
         is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         encoding = "UTF-16" if is_wide else "UTF-8"
         # Only LF ends a line, or a stray CR would shift the alignment; but a file may have no LF.
@@ -55,7 +60,7 @@ def lines_of(file: IO[bytes], name: str) -> Iterator[str]:
         raise UsageError(f"{name} is a damaged gzip file ({error}); copy it again") from None
 
 
-def _start(file: IO[bytes], size: int) -> bytes:
+def _peek(file: IO[bytes], size: int) -> bytes:
     start = file.read(size)
     file.seek(0)
     return start

@@ -1,4 +1,4 @@
-"""Fetching Multi30k (task 1, raw text) from its authors' repository."""
+"""Downloads Multi30k (task 1, raw text) from its authors' repository. The submitter runs this."""
 
 import hashlib
 import sys
@@ -28,7 +28,7 @@ SHA256 = {
 
 
 def download(names: list[str], folder: Path) -> None:
-    """Put the named files in `folder`, except those that are there and intact."""
+    """Download the named files into `folder`, except those that are there and intact."""
     for name in names:
         if name not in SHA256:
             raise UsageError(

@@ -1,4 +1,4 @@
-"""One file of sentences: what is in it, and its pieces in a memory-mapped file."""
+"""One file of sentences, as lines (`Text`) and as memory-mapped piece ids (`Sentences`)."""
 
 import hashlib
 from collections.abc import Iterator
@@ -20,21 +20,23 @@ _CHUNK_LINES = 2000
 
 @dataclass(frozen=True)
 class Text:
-    path: Path
-    digest: str  # the same however the file was saved
-    lines: int
+    """A text file with one sentence on each line. Iterating over it reads the lines."""
+
+    path: Path  # the file
+    digest: str  # a hash of the lines, which ignores the file's encoding and compression
+    lines: int  # how many it has
 
     def __iter__(self) -> Iterator[str]:
         return read_lines(self.path)
 
     @classmethod
     def at(cls, path: Path, cache: Cache | None) -> "Text":
-        """Reads the file only if it has changed since the cache saw it."""
+        """Describe a file. With a cache, it is read only if it has changed since the last time."""
         if not cache:
-            return cls(path, *_survey(path))
+            return cls(path, *_digest_and_count(path))
 
         def fill(folder: Path) -> None:
-            (folder / "survey.json").write_bytes(msgspec.json.encode(_survey(path)))
+            (folder / "survey.json").write_bytes(msgspec.json.encode(_digest_and_count(path)))
 
         stat = path.stat()
         folder = cache.once("texts", (str(path), stat.st_size, stat.st_ctime_ns), fill)
@@ -42,7 +44,10 @@ class Text:
 
 
 class Sentences:
-    """A text as pieces. Each sentence finishes with END."""
+    """A tokenised text, stored in the cache. Each sentence ends with END.
+
+    `pieces` has all the sentences' piece ids, one after the other.
+    """
 
     def __init__(self, text: Text, vocabulary: Vocabulary, cache: Cache) -> None:
         fill = partial(_tokenise, text, vocabulary)
@@ -52,17 +57,18 @@ class Sentences:
         self._starts = np.memmap(folder / "starts.bin", "<i8", "r")
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of pieces in each of these lines, END included."""
         return np.asarray(self._starts[rows + 1] - self._starts[rows])
 
     def padded(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, longest), filled up with PAD."""
+        """Return these lines' piece ids as (rows, longest length), padded with PAD."""
         lengths = self.lengths(rows)[:, None]
-        places = np.arange(lengths.max())
-        pieces = self.pieces[self._starts[rows][:, None] + np.minimum(places, lengths - 1)]
-        return np.where(places < lengths, pieces, PAD).astype(np.int64)
+        positions = np.arange(lengths.max())
+        pieces = self.pieces[self._starts[rows][:, None] + np.minimum(positions, lengths - 1)]
+        return np.where(positions < lengths, pieces, PAD).astype(np.int64)
 
 
-def _survey(path: Path) -> tuple[str, int]:
+def _digest_and_count(path: Path) -> tuple[str, int]:
     digest, count = hashlib.sha256(), 0
     for line in read_lines(path):
         digest.update(f"{line}\n".encode())
@@ -71,6 +77,7 @@ def _survey(path: Path) -> tuple[str, int]:
 
 
 def _tokenise(text: Text, vocabulary: Vocabulary, folder: Path) -> None:
+    """Write every piece id to `pieces.bin`, and each sentence's offset to `starts.bin`."""
     lines, ends = iter(text), np.zeros(1, "<i8")
     with (folder / "pieces.bin").open("wb") as pieces, (folder / "starts.bin").open("wb") as starts:
         starts.write(ends.tobytes())
@@ -78,7 +85,7 @@ def _tokenise(text: Text, vocabulary: Vocabulary, folder: Path) -> None:
             pieces.write(np.fromiter(chain(*chunk), _piece_type(vocabulary)).tobytes())
             ends = ends[-1] + np.cumsum(list(map(len, chunk)))
             starts.write(ends.astype("<i8").tobytes())
-    if _survey(text.path) != (text.digest, text.lines):
+    if _digest_and_count(text.path) != (text.digest, text.lines):
         raise UsageError(f"{text.path} changed while it was being read; try again")
 
 

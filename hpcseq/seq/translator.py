@@ -1,4 +1,4 @@
-"""From lines of text to their translations."""
+"""Translates lines of text with a model, for validation and for `hpcseq translate`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,30 +16,32 @@ from hpcseq.runs.names import VOCABULARY
 from hpcseq.seq import hardware, models, weights
 from hpcseq.seq.batches import pad
 from hpcseq.seq.models import Model
-from hpcseq.seq.schedule import cut
+from hpcseq.seq.schedule import batch_bounds
 from hpcseq.seq.search import Search
 from hpcseq.seq.vocabulary import END, Vocabulary
 
-_TOKENS = 16384  # of source, times the beam, in one pass
+_TOKENS = 16384  # in one pass: source tokens multiplied by the beam width
 
 
 @dataclass(frozen=True)
 class Translator:
+    """A model with all that it needs to turn lines of text into their translations."""
+
     model: Model
     vocabulary: Vocabulary
     device: torch.device
     autocast: torch.autocast
-    max_length: int
-    beat: Callable[[], None] = lambda: None  # called after each batch
+    max_length: int  # a source line is truncated to this many pieces
+    beat: Callable[[], None] = lambda: None  # the heartbeat, called after each batch
 
     def __call__(self, lines: Sequence[str], pair: Pair, search: Search) -> list[str]:
-        """One for each line, in order. An empty line stays empty, and a long one is cut."""
+        """Return one translation for each line, in order. An empty line stays empty."""
         sources = [each[:-1][: self.max_length] for each in self.vocabulary.encode(list(lines))]
         order = sorted((i for i in range(len(lines)) if sources[i]), key=lambda i: len(sources[i]))
-        runs = ((end, len(sources[index]) + 1) for end, index in enumerate(order, 1))
+        groups = ((end, len(sources[index]) + 1) for end, index in enumerate(order, 1))
         translations = [""] * len(lines)
         with self.model.evaluating(), self.autocast:
-            for start, end in pairwise(cut(runs, _TOKENS // search.beam)):
+            for start, end in pairwise(batch_bounds(groups, _TOKENS // search.beam)):
                 source = pad([[*sources[index], END] for index in order[start:end]], self.device)
                 found = self.model.translate(source, pair, search)
                 for index, pieces in zip(order[start:end], found, strict=True):
@@ -49,7 +51,10 @@ class Translator:
 
 
 def load(config: Config, folder: Path, weight_files: Sequence[Path]) -> Translator:
-    """The run in `folder`, with the mean of these weights, on a GPU if there is one."""
+    """Load the model of the run in `folder`, with the average of these weights.
+
+    It runs on a GPU if there is one.
+    """
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     hardware.configure(device)
     try:

@@ -1,4 +1,4 @@
-"""A trained model's files."""
+"""Writes a model's weights as safetensors, and reads and averages saved weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +11,18 @@ from hpcseq.runs.names import WEIGHTS
 
 
 def dump(model: nn.Module) -> bytes:
-    # Copies, since safetensors refuses tied weights; no metadata, whose order it varies.
+    """Return the model's state dict as the bytes of a safetensors file."""
+    # The tensors are copied, since safetensors refuses tied weights. There is no metadata, since
+    # safetensors writes that in a varying order, and equal weights must give equal files.
     state = model.state_dict()
     return save({name: each.to("cpu", copy=True).contiguous() for name, each in state.items()})
 
 
 def average(paths: Sequence[Path]) -> dict[str, Tensor]:
-    """Of published weights, or of the models in checkpoints. Counters and flags are the last's."""
+    """Return the mean of the weights in these files, which are published weights or checkpoints.
+
+    Tensors that are not floating-point, such as counters and flags, come from the last file.
+    """
     mean = _read(paths[-1])
     for count, path in enumerate(paths[:-1], 2):
         for name, each in _read(path).items():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hpcseq.config.trainer import Pair
 from hpcseq.seq.bitext import Bitext
 from hpcseq.seq.cache import Cache
-from hpcseq.seq.schedule import Schedule, Stream, parts
+from hpcseq.seq.schedule import Schedule, Stream, micro_batches
 from hpcseq.seq.text import Sentences, Text
 from hpcseq.seq.vocabulary import Vocabulary, learn
 
@@ -70,6 +70,8 @@ def test_the_temperature_evens_out_the_pairs_and_each_is_read_through(tmp_path, 
 @pytest.mark.parametrize("count", [1, 2, 3, 50])
 def test_the_parts_of_a_step_hold_each_sentence_once(tmp_path, count):
     texts = [bitext(tmp_path, [(4, 4)] * 20), bitext(tmp_path, [(9, 9)] * 20, "fr")]
-    shares = Schedule(texts, 100, 1, 0).at(1)
-    cut = [each.rows for part in range(count) for each in parts(shares, part, part + 1, count)]
-    assert np.concatenate(cut).tolist() == np.concatenate([each.rows for each in shares]).tolist()
+    drawn = Schedule(texts, 100, 1, 0).at(1)
+    cut = [
+        each.rows for part in range(count) for each in micro_batches(drawn, part, part + 1, count)
+    ]
+    assert np.concatenate(cut).tolist() == np.concatenate([each.rows for each in drawn]).tolist()

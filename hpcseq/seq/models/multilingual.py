@@ -1,4 +1,4 @@
-"""A Transformer for several language pairs, whose parts each language shares or has to itself."""
+"""A Transformer for several language pairs."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,11 @@ Part = TypeVar("Part", bound=nn.Module)
 
 
 class MultilingualTransformer(Model):
+    """Its embeddings, encoders and decoders are each shared, or separate for each language.
+
+    `accents` holds the language embedding of each target language.
+    """
+
     def __init__(
         self,
         *,
@@ -36,20 +41,22 @@ class MultilingualTransformer(Model):
         )
         self.encoders = ByLanguage(lambda: Encoder(sizes), sources, share_encoders)
         self.decoders = ByLanguage(lambda: Decoder(sizes), targets, share_decoders)
-        self.accents = ByLanguage(lambda: Accent(vocab_size, sizes.width), targets, False)
+        self.accents = ByLanguage(
+            lambda: LanguageEmbedding(vocab_size, sizes.width), targets, False
+        )
 
     def loss(self, batch: Batch, smoothing: float) -> Tensor:
-        route = Route(self, batch.pair)
-        logits, _ = route.decode(batch.previous, route.start(batch.source))
+        pair_model = PairModel(self, batch.pair)
+        logits, _ = pair_model.decode(batch.previous, pair_model.start(batch.source))
         return cross_entropy(logits, batch.target, smoothing)
 
     def translate(self, source: Tensor, pair: Pair, search: Search) -> list[list[int]]:
-        return beam_search(Route(self, pair), source, search)
+        return beam_search(PairModel(self, pair), source, search)
 
 
 @dataclass(frozen=True)
-class Route:
-    """The parts that translate one pair."""
+class PairModel:
+    """The parts of a multilingual model that translate one pair, as beam search needs them."""
 
     model: MultilingualTransformer
     pair: Pair
@@ -65,13 +72,16 @@ class Route:
 
     def decode(self, previous: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         model, language = self.model, self.pair.target
-        embedding, accent = model.embeddings[language], model.accents[language]
-        x, state = model.decoders[language](embedding(previous) + accent.tag, state)
-        return embedding.logits(x, accent.bias), state
+        embedding, language_embedding = model.embeddings[language], model.accents[language]
+        x, state = model.decoders[language](embedding(previous) + language_embedding.tag, state)
+        return embedding.logits(x, language_embedding.bias), state
 
 
-class Accent(nn.Module):
-    """What tells a decoder which language to write: a vector at each place, and a bias."""
+class LanguageEmbedding(nn.Module):
+    """Tells a decoder which language to write.
+
+    `tag` (width,) is added to the input at every position, and `bias` (vocabulary,) to the logits.
+    """
 
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
@@ -80,9 +90,11 @@ class Accent(nn.Module):
 
 
 class ByLanguage(nn.Module, Generic[Part]):
+    """One module for each language, or one that they all share. Index it by language."""
+
     def __init__(self, make: Callable[[], Part], languages: Iterable[str], is_shared: bool) -> None:
         super().__init__()
-        # By number, since a language's code may be the name of a module's method, as `to` is.
+        # No ModuleDict: a language's code, such as `to`, may be the name of a module's method.
         self._numbers = {name: 0 if is_shared else n for n, name in enumerate(sorted({*languages}))}
         self._parts = [make() for _ in {*self._numbers.values()}]
         self.parts = nn.ModuleList(self._parts)

@@ -14,9 +14,12 @@ from hpcseq.seq.vocabulary import UNKNOWN
 
 
 class Unsupervised(MultilingualTransformer):
-    """It learns to restore a sentence from a noisy copy, and from its own translation of it."""
+    """A model of two languages, trained by denoising auto-encoding and back-translation.
 
-    word_starts: Tensor
+    It learns to restore a sentence from a noisy copy, and from its own translation of the sentence.
+    """
+
+    word_starts: Tensor  # (vocabulary,): whether each piece begins a word
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Unsupervised(MultilingualTransformer):
 
     @torch.no_grad()
     def study(self, corpus: Corpus) -> None:
+        """Initialise the embeddings cross-lingually, and bias each output to its own language."""
         self.word_starts.copy_(torch.tensor(corpus.vocabulary.word_starts()))
         texts = {bitext.pair.source: bitext.source.pieces for bitext in corpus.train}
         size, width = self.embeddings[self.languages.source].table.shape
@@ -47,7 +51,8 @@ class Unsupervised(MultilingualTransformer):
         for language, count in counts.items():
             table = self.embeddings[language].table
             table.lerp_(vectors.to(table), 0.8 * vectors.any(dim=1, keepdim=True).to(table))
-            # Or the first back-translations would be copies, and so would all later ones.
+            # Without this bias the first back-translations would be copies of their sources, and
+            # the model would learn to copy.
             self.accents[language].bias.copy_(torch.where(count.pieces > 0, 0, -10))
 
     def loss(self, batch: Batch, smoothing: float) -> Tensor:
@@ -68,15 +73,16 @@ class Unsupervised(MultilingualTransformer):
         return loss
 
     def noise(self, sentences: Tensor) -> Tensor:
-        """Drop and blank whole words, and move each by at most `word_shuffle` places."""
+        """Add noise to (batch, length): drop and blank whole words, and shuffle them locally."""
         words, is_word = self.word_starts[sentences].cumsum(dim=1), sentences > END
         shape = (3, len(sentences), sentences.size(1) + 1)
+        # (3, batch, length): to blank, drop and move. The pieces of a word share their draws.
         draws = torch.rand(shape, device=words.device).gather(2, words.expand(3, -1, -1))
         noisy = sentences.masked_fill(is_word & (draws[0] < self.word_blank), UNKNOWN)
         noisy.masked_fill_(is_word & (draws[1] < self.word_drop), PAD)
-        places = words + draws[2] * (self.word_shuffle + 1)
-        places[noisy == END], places[noisy == PAD] = 1e8, 1e9
-        return noisy.gather(1, places.argsort(dim=1, stable=True))
+        positions = words + draws[2] * (self.word_shuffle + 1)
+        positions[noisy == END], positions[noisy == PAD] = 1e8, 1e9  # these sort last
+        return noisy.gather(1, positions.argsort(dim=1, stable=True))
 
     def _other(self, language: str) -> str:
         return next(each for each in self.languages if each != language)
