@@ -17,7 +17,7 @@ from hpcseq.seq.files import read_lines
 
 
 def disjoint_halves(source):
-    """A corpus in which no training line has its translation."""
+    """Write a corpus in which no training line has its translation, and return its folder."""
     folder = Root.default().cache_dir / "multi30k-halves"
     folder.mkdir(parents=True, exist_ok=True)
     for half, language in enumerate(("en", "de")):
@@ -37,7 +37,8 @@ def main(source, recipe, *overrides):
             print(
                 f"copying the source, {pair}: {BLEU().corpus_score(lines, [references]).score:.1f}"
             )
-    name, began = "multi30k" + f"_{recipe}" * (recipe != "transformer"), time.monotonic()
+    name = "multi30k" if recipe == "transformer" else f"multi30k_{recipe}"
+    began = time.monotonic()
     [run] = hpcseq.submit(f"experiment={name}", f"data.dir='{folder}'", *overrides, fresh=True)
     if run.wait() != "completed":
         sys.exit(f"see `hpcseq why {run.id}`")

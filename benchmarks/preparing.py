@@ -1,4 +1,4 @@
-"""Checking and tokenising Multi30k, and ten times as much.
+"""Measure the time and memory of preparing Multi30k, and a corpus ten times its size.
 
 python benchmarks/preparing.py MULTI30K_FOLDER
 """
@@ -23,7 +23,10 @@ print(time.perf_counter() - began, int(peak.split()[1]) / 1024)
 
 
 def measure(source, times):
-    """Seconds, and peak memory in MB. Each copy has its words in another order."""
+    """Prepare so many copies of the corpus, and return the seconds and the peak memory in MB.
+
+    Each copy has its words in another order.
+    """
     with tempfile.TemporaryDirectory() as folder:
         for language in ("en", "de"):
             shutil.copy(source / f"val.{language}.gz", folder)

@@ -1,4 +1,4 @@
-"""The host memory that a resume needs, against the size of the state.
+"""Measure the host memory that a resume needs, against the size of the state.
 
 python benchmarks/resuming.py [FOLDER]    on the file system to measure; the current one by default
 
@@ -42,9 +42,10 @@ def rank(task):
         model = torch.nn.ParameterList(torch.randn(WIDTH, WIDTH) for _ in range(LAYERS))
         optimizer = torch.optim.Adam(model.parameters())
     loop = hpcseq.Loop(model=model, optimizer=optimizer)
-    for _ in loop.steps(1) if task == "save" else ():
-        sum(each.sum() for each in model).backward()
-        optimizer.step()
+    if task == "save":
+        for _ in loop.steps(1):
+            sum(each.sum() for each in model).backward()
+            optimizer.step()
 
 
 def anonymous_bytes(pid):
@@ -53,7 +54,7 @@ def anonymous_bytes(pid):
 
 
 def peak_bytes(task, folder):
-    """Beyond what the rank had once its libraries were imported."""
+    """Run a rank, and return how far its memory rose after its libraries were imported."""
     with subprocess.Popen(
         [sys.executable, __file__, "--rank", task],
         env=os.environ | {"HPCSEQ_RUN_DIR": folder},
@@ -79,4 +80,7 @@ def main():
 
 
 if __name__ == "__main__":
-    rank(sys.argv[2]) if sys.argv[1:2] == ["--rank"] else main()
+    if sys.argv[1:2] == ["--rank"]:
+        rank(sys.argv[2])
+    else:
+        main()

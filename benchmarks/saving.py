@@ -1,4 +1,4 @@
-"""How long a checkpoint of 1 GB stalls training, against `torch.save` with fsync.
+"""Measure how long a checkpoint of 1 GB stalls training, against `torch.save` with fsync.
 
 python benchmarks/saving.py [FOLDER]      on the file system to measure; the current one by default
 """
@@ -30,7 +30,7 @@ def plain_s(model, path):
 
 
 def stalls_s(model, run):
-    """The sleeps stand for the training between two saves."""
+    """Yield how long each save held up the loop. The sleeps stand in for training."""
     loop, left_at = hpcseq.Loop(model=model), None
     for step in loop.steps(ROUNDS + 2):
         if left_at:

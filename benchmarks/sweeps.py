@@ -1,4 +1,4 @@
-"""Submitting and listing large sweeps, on a sandbox of its own.
+"""Measure submitting and listing large sweeps, on a Slurm sandbox that this starts.
 
 python benchmarks/sweeps.py      needs hydra-submitit-launcher
 """
@@ -37,7 +37,7 @@ def sweep(runs):
 
 
 def measure(command):
-    """Seconds, and peak memory in MB."""
+    """Run a command, and return its seconds and its peak memory in MB."""
     began = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -56,7 +56,7 @@ def queued():
 
 
 def peer_s(runs):
-    """Until its jobs are in the queue; it would then wait for their results."""
+    """Time hydra-submitit-launcher until its jobs are queued. It would then wait for them."""
     Path("config.yaml").write_text(frozen.dump(Config()))
     Path("app.py").write_text(PEER_APP)
     held = ["hydra/launcher=submitit_slurm", "+hydra.launcher.additional_parameters.hold=true"]

@@ -1,4 +1,4 @@
-"""What a killed rank costs one script under hpcseq, torchrun and NVIDIA's ft_launcher.
+"""Measure what a killed rank costs one script under hpcseq, torchrun and NVIDIA's ft_launcher.
 
     python benchmarks/recovery [--kills 5] [--seed 0] [--device cuda] [--plot docs/recovery.svg]
 
@@ -24,14 +24,17 @@ MEAN_GAP_S = 20
 
 class Outcome(NamedTuple):
     downtimes: list[float]  # from a kill to the start of the first step after it
-    step_s: float
-    lost: list[int]
-    goodput: float
-    curve: list[tuple[float, int]]
+    step_s: float  # the median time of a step
+    lost: list[int]  # for each kill, the steps that had to be run again
+    goodput: float  # the time in kept steps over the time that passed
+    curve: list[tuple[float, int]]  # seconds passed, and seconds of training kept
 
 
 def schedule(kills, seed):
-    """Seconds from the first step, and the victim's rank. The last entry is the end."""
+    """Return each kill's time, in seconds from the first step, and its victim's rank.
+
+    The last entry is no kill, but the end of the trial.
+    """
     draw = random.Random(seed)
     gaps = [draw.uniform(0.7, 1.3) for _ in range(kills)]
     gaps[-1] = 0.05  # two faults in quick succession
@@ -46,11 +49,11 @@ def trial(launcher, load, plan, folder, device):
         for moment, rank in plan[:-1]:
             time.sleep(max(0, began + moment - time.time()))
             if kills:  # a launcher that is still down gets the kill as soon as it is back
-                job.await_newcomers(kills[-1][1])
+                job.await_new_ranks(kills[-1][1])
             kills.append((time.time(), job.pids()))
             os.kill(job.last_step_of(rank).pid, signal.SIGKILL)
         time.sleep(max(0, began + plan[-1][0] - time.time()))
-        job.await_newcomers(kills[-1][1])
+        job.await_new_ranks(kills[-1][1])
         steps = [step for step in job.steps() if step.rank == 0 and step.time >= began]
     step_s = statistics.median(b.time - a.time for a, b in itertools.pairwise(steps))
     downtimes, lost = [], []

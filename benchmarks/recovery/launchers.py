@@ -1,4 +1,4 @@
-"""train.py on two ranks under each launcher, with that launcher's best settings."""
+"""Runs train.py on two ranks under each launcher, with that launcher's best settings."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ class Step(NamedTuple):
     rank: int
     pid: int
     number: int
-    time: float  # of its end
+    time: float  # when it ended
 
 
 class Job:
@@ -39,11 +39,12 @@ class Job:
         self.trace, self.log = folder / "trace", folder / "log"
         self.trace.touch()
         shutil.copy(SCRIPT, folder)
-        variables = {"PATH": PATH, "HPCSEQ_ROOT": "runs", "BARE": "1" * bare, "DEVICE": device}
+        variables = {"PATH": PATH, "HPCSEQ_ROOT": "runs", "DEVICE": device}
+        variables["BARE"] = "1" if bare else ""
         if launcher != "hpcseq":
             (folder / "config.yaml").write_text(frozen.dump(PEERS_CONFIG))
             variables |= {"HPCSEQ_RUN_DIR": "run", "HPCSEQ_CONFIG": "config.yaml"}
-            # Or restarted gloo ranks may read the dead ranks' addresses.
+            # Without this, restarted gloo ranks may read the dead ranks' addresses.
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self.launched = time.time()
         with self.log.open("wb") as log:
@@ -76,7 +77,7 @@ class Job:
     def await_step(self, number):
         return self._await(lambda: next((s for s in self.steps() if s.number == number), None))
 
-    def await_newcomers(self, pids):
+    def await_new_ranks(self, pids):
         self._await(lambda: len(self.pids() - pids) >= 2)
 
     def _await(self, condition):

@@ -1,4 +1,4 @@
-"""What hpcseq costs while nothing fails: step time, launch time and a keeper's upkeep.
+"""Measure what hpcseq costs while nothing fails: step and launch time, a keeper's CPU and memory.
 
 python benchmarks/recovery/overhead.py
 """
@@ -16,7 +16,7 @@ ROUNDS, WARM_UP, STEPS, REST_S = 3, 40, 140, 20
 
 
 def trial(launcher, load):
-    """Under torchrun the script is bare: it has no `Loop`."""
+    """Return the seconds to the first step, and per step. Under torchrun there is no `Loop`."""
     with tempfile.TemporaryDirectory() as folder:
         job = Job(launcher, load, STEPS, Path(folder), bare=launcher == "torchrun")
         assert job.process.wait() == 0, job.log.read_text()
@@ -36,9 +36,11 @@ def upkeep():
             print(
                 f"keeper {number}: {keeper.memory_info().rss / 1e6:.1f} MB, {share:.2%} of a core"
             )
-        [standby] = (each for each in keepers[1].children() if each.name() == "hpcseq-forksrv")
-        memory = standby.memory_full_info()
-        print(f"standby: {memory.uss / 1e6:.0f} MB of its own, {memory.rss / 1e6:.0f} MB resident")
+        [server] = (each for each in keepers[1].children() if each.name() == "hpcseq-forksrv")
+        memory = server.memory_full_info()
+        print(
+            f"fork server: {memory.uss / 1e6:.0f} MB of its own, {memory.rss / 1e6:.0f} MB resident"
+        )
 
 
 def main():

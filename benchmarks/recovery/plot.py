@@ -1,4 +1,4 @@
-"""Each launcher's progress over time, as an SVG."""
+"""Draws each launcher's progress over time, as an SVG."""
 
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 760, 340, 56, 190, 34, 44
 COLOURS = {"hpcseq": "#0969da", "torchrun": "#cf4d1c", "ft_launcher": "#57823a"}
@@ -43,6 +43,6 @@ def draw(outcomes, kills):
 
 
 def _corners(curve):
-    """Without the points in the middle of an undisturbed stretch."""
+    """Return the curve without the points in the middle of an undisturbed stretch."""
     inner = zip(curve, curve[1:], curve[2:], strict=False)
     return [curve[0], *(b for a, b, c in inner if c[0] - a[0] > 0.3), curve[-1]]

@@ -1,8 +1,8 @@
-"""Deal seeded random faults to training runs, and demand the weights of an undisturbed one.
+"""Inject seeded random faults into training runs, and demand the weights of an undisturbed one.
 
     python benchmarks/soak [--hosts] [--loop] [--faults 200] [--seed 0] [OVERRIDE...]
 
-The seed fixes each fault's kind, victim and moment. Runs follow one another until all are dealt.
+The seed fixes each fault's kind, victim and moment. New runs start until all faults are used.
 """
 
 import argparse
@@ -58,11 +58,8 @@ def leftovers(root):
 
 def soak(site, words, count, seed):
     undisturbed = train(site, "undisturbed", words)
-    storm, runs, causes = (
-        Storm(site, count, seed, undisturbed.checkpoints.last_step()),
-        0,
-        Counter(),
-    )
+    storm = Storm(site, count, seed, undisturbed.checkpoints.last_step())
+    runs, causes = 0, Counter()
     while storm.left:
         runs += 1
         run = train(site, f"disturbed{runs}", words, storm.watch)

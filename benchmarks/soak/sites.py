@@ -1,4 +1,4 @@
-"""Where the soak's runs train. After a failure the runs stay, to be looked at."""
+"""The places where the soak's runs train. After a failure the runs are kept for inspection."""
 
 import os
 import shutil
@@ -35,7 +35,7 @@ class ThisMachine:
 
 
 class SeparateHosts(ThisMachine):
-    # Ten seconds is also how long a keeper may then be silent.
+    # With this `hang_after`, a keeper too may be silent for ten seconds.
     config = ("cluster=slurm", "resources.nodes=2", "restart.hang_after=10s")
 
     def __init__(self, root):

@@ -1,4 +1,4 @@
-"""Which fault strikes a run, and when."""
+"""Chooses which fault strikes a run and when, and injects it."""
 
 import random
 import signal
@@ -49,7 +49,8 @@ class Storm:
             return
         # Each signal gets an attempt of its own, except one that strikes ranks already going down.
         key = (run, attempt.number)
-        if self.hits[key] > (self.moment == "restarting"):
+        earlier_hits_allowed = 1 if self.moment == "restarting" else 0
+        if self.hits[key] > earlier_hits_allowed:
             return
         # A run past its last step gets one fault more, whatever moment was planned, and may finish.
         is_finishing = run.checkpoints.last_step() == self.steps
@@ -57,14 +58,16 @@ class Storm:
             return
         if self.deal(run, attempt.ranks):
             self.dealt[self.fault] += 1
-            self.hits[run] += is_finishing
-            self.hits[key] += self.fault in SIGNALS  # an attempt may well outlive an outage
+            if is_finishing:
+                self.hits[run] += 1
+            if self.fault in SIGNALS:  # an attempt may well outlive an outage
+                self.hits[key] += 1
             self.left -= 1
             self.plan()
             self.watch(run)
 
     def deal(self, run, ranks):
-        """False if the victim is not there to hit."""
+        """Inject the planned fault. Returns False if its victim is not there to hit."""
         index = int(self.victim * len(ranks))
         victim, peer = ranks[index], ranks[index - 1]
         if self.fault not in SIGNALS:
@@ -80,7 +83,7 @@ class Storm:
         return True
 
     def is_due(self, run, attempt):
-        # A run that is let advance now and then spends its time on faults, not on backing off.
+        # Let the run make progress now and then, or it would spend its time backing off.
         is_stalling = attempt.number > 2 and not any(
             run.attempt(attempt.number - back).progressed for back in (1, 2)
         )

@@ -1,4 +1,4 @@
-"""The soak's Loop program: a textbook loop that draws at an epoch's top, and in every step."""
+"""The soak's Loop program: a textbook loop that draws random numbers in each epoch and step."""
 
 import time
 

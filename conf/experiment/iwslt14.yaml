@@ -1,5 +1,5 @@
 # @package _global_
-# fairseq's recipe for IWSLT14 German to English, on one GPU there. Set data.dir.
+# fairseq's recipe for IWSLT14 German to English, which used one GPU. Set data.dir.
 defaults:
   - override /model: transformer_iwslt
   - override /data: parallel
@@ -16,7 +16,7 @@ optim:
   weight_decay: 0.0001
 checkpoint:
   every: 2000
-  keep: 10  # two for each validation, so `translate --average 5`
+  keep: 10  # each validation saves twice, so this allows `translate --average 5`
 train:
   steps: 50000
   batch_tokens: 4096

@@ -1,5 +1,5 @@
 # @package _global_
-# The base recipe of Vaswani et al. (2017), on 8 GPUs there. Set data.dir.
+# The base recipe of Vaswani et al. (2017), which used 8 GPUs. Set data.dir.
 defaults:
   - override /model: transformer_base
   - override /data: parallel
@@ -15,7 +15,7 @@ optim:
   clip_norm: 0
 checkpoint:
   every: 2000
-  keep: 10  # two for each validation, so `translate --average 5`
+  keep: 10  # each validation saves twice, so this allows `translate --average 5`
 train:
   steps: 100000
   batch_tokens: 25000

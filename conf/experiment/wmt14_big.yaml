@@ -1,5 +1,5 @@
 # @package _global_
-# The big recipe of Vaswani et al. (2017), on 8 GPUs there. Set data.dir.
+# The big recipe of Vaswani et al. (2017), which used 8 GPUs. Set data.dir.
 defaults:
   - override /model: transformer_big
   - override /data: parallel
@@ -15,7 +15,7 @@ optim:
   clip_norm: 0
 checkpoint:
   every: 2000
-  keep: 40  # two for each validation, so `translate --average 20`
+  keep: 40  # each validation saves twice, so this allows `translate --average 20`
 train:
   steps: 300000
   batch_tokens: 25000

@@ -79,7 +79,7 @@ class YamlSource(FileSource):
         package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
         try:
             loader = _Loader(text)
-            content = {}
+            content: Any = {}
             if node := loader.get_single_node():
                 _adapt(node, package.removeprefix("_global_").lstrip("."), file)
                 content = loader.construct_document(node) or {}

@@ -28,7 +28,7 @@ class Removable(NamedTuple):
     snapshot: StoredSnapshot | None = None  # set if it is a code snapshot
 
     def size_bytes(self) -> int:
-        """Return the space that removing it frees. A snapshot's strays are kept, so do not count."""
+        """Return the space that removing it frees, which leaves out a snapshot's strays."""
         strays = self.snapshot.strays() if self.snapshot else []
         return size_bytes(self.path) - sum(size_bytes(self.path / stray) for stray in strays)
 

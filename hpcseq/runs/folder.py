@@ -115,7 +115,7 @@ class RunFolder:
 
     @cached_property
     def identity(self) -> Identity:
-        """The contents of `run.json`. Raises UsageError if it is unreadable or of a newer format."""
+        """The contents of `run.json`. Raises UsageError if it is unreadable or too new."""
         file = self.dir / "run.json"
         refuse_newer(self.dir, files.read(file, Stored).format, FORMAT)
         return files.read(file, Identity)
@@ -315,7 +315,7 @@ class RunFolder:
         return files.exists(drafts) and drafts.is_file()
 
     def pace(self, attempt: int) -> Pace | None:
-        """Return an attempt's pace, or None if it never began to step or its program reports none."""
+        """Return an attempt's pace, or None if its program has reported none."""
         with suppress(UsageError):
             return files.read(self._attempt_dir(attempt) / "pace.json", Pace)
         return None
@@ -335,7 +335,7 @@ class RunFolder:
         return self._attempt_dir(attempt) / f"rank-{rank}.error.json"
 
     def kept_dir(self, attempt: int) -> Path:
-        """Return the folder for copies of the program's own checkpoints, as an attempt left them."""
+        """Return the folder for copies of the checkpoints that an attempt's program wrote."""
         return self._attempt_dir(attempt) / "kept"
 
     def last_written(self, attempt: int) -> float:

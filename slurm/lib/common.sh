@@ -1,4 +1,4 @@
-# What every script here starts with.
+# Shell settings and functions that the scripts in slurm/ share.
 
 scripts=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 checkout=$(dirname "$scripts")

@@ -1,4 +1,4 @@
-# Unpacking Debian's packages, of any release, without installing them.
+# Unpacks Debian's packages, of any release, without installing them.
 # apt works on a state of its own in $work, so the machine's sources and lists stay as they are.
 
 debian_mirror() {
@@ -45,7 +45,7 @@ unpack_alone() {
     extract "$1"
 }
 
-# unpack FOLDER PACKAGE...: with all that they depend on, down to the C library.
+# unpack FOLDER PACKAGE...: unpack them with their dependencies, down to the C library.
 unpack() {
     run_apt install --yes --download-only --no-install-recommends "${@:2}"
     extract "$1"

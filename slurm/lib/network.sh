@@ -39,8 +39,8 @@ plug_in() {
     for i in 0 1 2; do
         # The cable of a host that was just powered off may still be there.
         inside switch ip link delete "$1-eth$i" 2>/dev/null || true
-        # Entering only the network, where the pid still means the host. The hardware address is
-        # fixed because the others remember it across a reboot.
+        # Enter only the network namespace, so that the pid still names the host. The hardware
+        # address is fixed because the other hosts cache it across a reboot.
         nsenter --target "$(init_of switch)" --net ip link add "$1-eth$i" up type veth \
             peer name "eth$i" address "02:00:00:00:0$i:$number" netns "$pid"
         inside "$1" ip -batch - <<END
@@ -52,7 +52,7 @@ END
     replug_storage "$1"
 }
 
-# Off the bridge, packets vanish while the host's link stays up, so nobody is told.
+# Take a host off the bridge. Its link stays up, so its packets vanish without any error.
 unplug() { inside switch ip link set "$1-eth0" nomaster; }
 replug() { inside switch ip link set "$1-eth0" master cluster; }
 unplug_storage() { inside switch ip link set "$1-eth2" nomaster; }

@@ -10,7 +10,7 @@ configure_slurm() {
     use_slurm
     mkdir "$dir/state"
     (umask 077 && head -c 128 /dev/urandom >"$dir/munge.key")
-    # Pretend GPUs must be devices, or Slurm leaves CUDA_VISIBLE_DEVICES empty.
+    # Fake GPUs must be device files, or Slurm leaves CUDA_VISIBLE_DEVICES empty.
     ln -s /dev/null "$dir/gpu0"
     ln -s /dev/zero "$dir/gpu1"
     echo "Name=gpu File=$dir/gpu[0-1] Flags=nvidia_gpu_env" >"$dir/gres.conf"

@@ -17,7 +17,7 @@ mount_shared() {
     esac
 }
 
-# Like an NFS client, the kernel then remembers attributes, names, and that a name was absent.
+# Like an NFS client, the kernel then caches attributes, names, and that a name was absent.
 mount_fuse() {
     local remember=attr_timeout=$cache_s,entry_timeout=$cache_s,negative_timeout=$cache_s
     inside "$1" mkdir /run/export

@@ -194,7 +194,7 @@ class KeptFiles:
 
     def _store(self, file: CheckpointFile, name: Path, room: int) -> int:
         """Copy the file, or link it where that suffices or room is short. Return the bytes used."""
-        if file.is_of_one_step:
+        if file.is_in_step_folder:
             with suppress(OSError):  # the root may be on another file system
                 file.link(name)
                 return 0
