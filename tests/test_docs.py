@@ -1,3 +1,4 @@
+import doctest
 import re
 import shlex
 import sys
@@ -17,6 +18,15 @@ from tests.harness import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+VARYING = [
+    (r"-[0-9a-f]{10}\b", "-ID"),
+    (r"\b\d+_(\d)\b", r"JOB_\1"),
+    (r"(?m)(completed +)\d+( +\d+ +\d+ +loss)", r"\1JOB\2"),
+    (r"(?m)^\[\S+\] queued.*\n", ""),  # how often a wait is reported depends on its length
+    (r"\b(ranks|rank \d) on [\w.-]+(, [\w.-]+)*", r"\1 on HOST"),
+    (r'File ".*/', 'File "'),
+    (r" +", " "),  # a column is as wide as the ids in it
+]
 
 
 def shell_lines(page):
@@ -44,11 +54,44 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
-def test_the_first_run_works_as_written(slurm_user):
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\(docs/(.*?)\)", (REPOSITORY / "README.md").read_text())
+    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+
+
+def patched(source, diff):
+    """Apply a diff whose hunks are separated by `...`, and are found by their lines alone."""
+    for hunk in diff.split(" ...\n"):
+        lines = [line if line.strip() else " \n" for line in hunk.splitlines(keepends=True)]
+        old = "".join(line[1:] for line in lines if line[0] != "+")
+        new = "".join(line[1:] for line in lines if line[0] != "-")
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+def comparable(output):
+    """Return the output without what differs between two readers of the tutorial."""
+    for pattern, replacement in VARYING:
+        output = re.sub(pattern, replacement, output)
+    return output.strip() + "\n"
+
+
+def test_the_tutorial_prints_what_it_shows(slurm_user):
+    """A `text` block is the output of the `sh` block before it. Others write or edit a file."""
     slurm_user.env["PATH"] = f"{Path(sys.executable).parent}:{slurm_user.env['PATH']}"
-    shown = slurm_user.shell("bash", "-ec", "\n".join(shell_lines(DOCS / "first-run.md")))
-    assert "killed by SIGSEGV" in shown
-    assert [run["state"] for run in slurm_user.json("status")] == ["completed"] * 4
+    del slurm_user.env["HPCSEQ_ROOT"]
+    for kind, text in re.findall(r"(?s)```(\w*)\n(.*?)```", (DOCS / "tutorial.md").read_text()):
+        if kind == "sh":
+            printed = slurm_user.shell("bash", "-ec", text)
+        elif kind == "text":
+            shown, printed = comparable(text), comparable(printed)
+            assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
+        else:
+            name = re.match(r" ?# (\S+)\n", text)[1]
+            if kind == "diff":
+                text = patched((slurm_user.home / name).read_text(), text)
+            slurm_user.write(name, text)
     assert (slurm_user.home / "lr.html").exists()
 
 
