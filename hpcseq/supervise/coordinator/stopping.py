@@ -1,86 +1,118 @@
-"""Whether the gang should stop, and why."""
+"""Finds out whether the ranks should stop, and why: a cancel, a preemption or the time limit.
+
+This lasts as long as the allocation, so it also works between attempts and while one is held up.
+"""
 
 import asyncio
 from contextlib import suppress
 
 from hpcseq.backends.protocol import BackendError, Interruption, Task
 from hpcseq.config.schema import Config
+from hpcseq.runs.events import EventLog
 from hpcseq.supervise.coordinator.time_limit import TimeLimit
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
 
 _SIGNAL_S = 2  # for a signal that has reached a rank to reach a keeper too
-_MIN_GRACE_S, _CANCEL_GRACE_S = 5, 30
-_LAST_MOMENT_S = 1
+_LAST_MOMENT_S = 1  # before the time limit
 
 
-class Stopping:
-    """Also sees to it that the job is requeued before its end, whatever else is waited for."""
+class StopMonitor:
+    """Watches the signals and the time limit, and has the job requeued before it is killed.
 
-    def __init__(self, task: Task, config: Config, group: WorkerGroup) -> None:
-        self._task, self._group, self._may_requeue = task, group, config.restart.enabled
-        self._cause: Interruption | None = None
+    The `check_` methods only bring `cause` and `needs_requeue` up to date.
+    """
+
+    def __init__(self, task: Task, config: Config, group: WorkerGroup, log: EventLog) -> None:
+        self.cause: Interruption | None = None  # once set, only a cancel replaces it
         self.limit = TimeLimit(task.allocation, config, group.clock)
-        self.earlier_save_s = 0.0
-        duties = (self.limit.follow(), self._heed_time_limit(), self._heed_signals())
-        self._tasks = list(map(asyncio.create_task, duties))
+        self.earlier_save_s = 0.0  # how long a save took in the run's earlier attempts
+        self._task = task
+        self._group = group
+        self._log = log
+        self._may_requeue = config.restart.enabled
+        self._is_job_ending = False
+        duties = (self.limit.follow(), self._watch_time_limit(), self._watch_signals())
+        self._duties = [asyncio.create_task(duty) for duty in duties]
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        for duty in self._duties:
+            duty.cancel()
 
     def is_requested(self) -> bool:
-        return bool(self._cause or self._group.signals)
-
-    async def check_for_cancel(self) -> None:
-        if await asyncio.to_thread(self._task.run.cancel_requested, self._task.submission):
-            self._cause = "cancelled"
-
-    async def cause(self) -> Interruption | None:
-        """Asks the scheduler even unprompted: its signal may reach a rank before any keeper."""
-        run, allocation = self._task.run, self._task.allocation
-        await self.check_for_cancel()
-        if not self.is_requested() and await asyncio.to_thread(allocation.may_be_in_grace):
-            await self._group.until(self.is_requested, _SIGNAL_S)
-        told = await asyncio.to_thread(allocation.interruption)
-        if told == "cancelled" or "SIGINT" in self._group.signals:
-            self._cause = "cancelled"
-        self._cause = self._cause or told or ("preempted" if self._group.signals else None)
-        if told and self._wants_requeue():
-            # Slurm is ending the job, and SIGKILL may come before the ranks are done.
-            with suppress(BackendError):
-                await asyncio.to_thread(allocation.request_next, run, self._task.submission)
-        return self._cause
+        """Return whether to stop. After a signal that is known before its cause is."""
+        return bool(self.cause or self._group.signals)
 
     @property
-    def grace_s(self) -> float:
-        """How long ranks get to save and exit."""
-        wanted_s = _CANCEL_GRACE_S if self._cause == "cancelled" else self.limit.saving_s
-        return max(_MIN_GRACE_S, self.limit.shortened(wanted_s))
+    def needs_requeue(self) -> bool:
+        """Whether the scheduler was ending the job at the last check, and the run is to continue."""
+        return self._is_job_ending and self._should_continue()
 
-    def _wants_requeue(self) -> bool:
-        return self._may_requeue and self._cause != "cancelled"
+    async def check_cancel_mark(self) -> None:
+        """Look for the mark that `hpcseq cancel` leaves in the run's folder."""
+        if await asyncio.to_thread(self._task.run.cancel_requested, self._task.submission):
+            self._note("cancelled")
 
-    def _is_time_to_stop(self) -> bool:
-        self.limit.allow_for(max(self.earlier_save_s, self._group.save_s))
-        return self.limit.left_s <= self.limit.lead_s
+    async def check_all_sources(self) -> None:
+        """Look at the cancel mark and the signals, and ask the scheduler if it is ending the job."""
+        allocation, signals = self._task.allocation, self._group.signals
+        await self.check_cancel_mark()
+        if not self.is_requested() and await asyncio.to_thread(allocation.may_be_in_grace):
+            await self._group.until(self.is_requested, _SIGNAL_S)
+        interruption = await asyncio.to_thread(allocation.interruption)
+        self._is_job_ending = interruption is not None
+        if "SIGINT" in signals:
+            self._note("cancelled")
+        elif interruption:
+            self._note(interruption)
+        elif signals:
+            self._note("preempted")
 
-    async def _heed_time_limit(self) -> None:
-        await self._group.until(self._is_time_to_stop)
-        self._cause = self._cause or "time_limit"
-        self._group.wake()
-        await self._group.until(lambda: self.limit.left_s <= _LAST_MOMENT_S)
+    async def requeue_early(self) -> None:
+        """Ask for the next allocation now, since SIGKILL may come before the ranks are done."""
+        task = self._task
+        try:
+            await asyncio.to_thread(task.allocation.request_next, task.run, task.submission)
+        except BackendError as error:  # it is tried again once the attempt is closed
+            self._log.add("requeue", when="early", outcome="failed", error=str(error))
+        else:
+            self._log.add("requeue", when="early", outcome="done")
+
+    def _note(self, cause: Interruption) -> None:
+        if cause != self.cause and (self.cause is None or cause == "cancelled"):
+            self.cause = cause
+            self._log.add("stop_requested", cause=cause)
+
+    def _should_continue(self) -> bool:
+        return self._may_requeue and self.cause != "cancelled"
+
+    async def _watch_time_limit(self) -> None:
+        """Request a stop in good time, and at the last moment requeue the job whatever it does."""
+        limit, group = self.limit, self._group
+        while True:
+            limit.allow_for(max(self.earlier_save_s, group.save_s))
+            if limit.left_s <= limit.lead_s:
+                break
+            await group.next_news()
+        self._note("time_limit")
+        group.wake()
+        await group.until(lambda: limit.left_s <= _LAST_MOMENT_S)
+        if not self._should_continue():
+            return
         # This touches no file, since a stalled file server may be what has held the attempt up.
-        if self._wants_requeue():
-            with suppress(BackendError):
-                await asyncio.to_thread(self._task.allocation.requeue)
+        try:
+            await asyncio.to_thread(self._task.allocation.requeue)
+        except BackendError as error:
+            self._log.add("requeue", when="last_moment", outcome="failed", error=str(error))
+        else:
+            self._log.add("requeue", when="last_moment", outcome="done")
 
-    async def _heed_signals(self) -> None:
-        """Ask again at each new signal: a preemption's grace time may be over."""
+    async def _watch_signals(self) -> None:
+        """Check again at each new signal, since it may mean that a preemption's grace is over."""
         signals, heard = self._group.signals, 0
-
-        def has_news() -> bool:
-            return len(signals) > heard
-
-        while await self._group.until(has_news):
+        while True:
+            while len(signals) == heard:
+                await self._group.next_news()
             heard = len(signals)
-            await self.cause()
+            await self.check_all_sources()
+            if self.needs_requeue:
+                await self.requeue_early()

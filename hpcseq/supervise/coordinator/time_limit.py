@@ -1,6 +1,10 @@
-"""When the allocation ends, and how long before that the ranks must be asked to stop.
+"""Tells when the allocation ends, and how long before that the ranks must be asked to stop.
 
 Slurm's own `--signal` comes up to a minute early, and kills ranks that do not expect it.
+
+    ... ranks run ...|------------- lead -------------|
+                     |------- grace ------|- reserve -|
+               stop request           deadline    time limit
 """
 
 import asyncio
@@ -13,21 +17,24 @@ from hpcseq.supervise.clock import AwakeClock
 # A stop may have to finish a save in the background, and then make its own.
 _SAVES_AHEAD = 3
 _MAX_LEAD_SHARE = 0.5  # of the allocation
-_RESERVE_SHARE, _MAX_RESERVE_S = 0.2, 30  # of the lead, for ending the ranks and the requeue
-_SHORTEST_WAIT_S = 2
-_ASK_AGAIN_S = (20, 600)  # at least and at most: a limit can be changed
+_RESERVE_SHARE = 0.2  # of the lead, for ending the ranks and for the requeue
+_MAX_RESERVE_S = 30
+# Between questions to the scheduler, which are needed because a limit can be changed.
+_MIN_PAUSE_S, _MAX_PAUSE_S = 20, 600
 
 
 def lead_s(warn_before_s: float, save_s: float, allocation_s: float) -> float:
-    """How long before the limit to ask for a stop, given how long the last save took."""
+    """Return how long before the limit to ask for a stop, given how long the last save took."""
     return max(warn_before_s, min(_SAVES_AHEAD * save_s, _MAX_LEAD_SHARE * allocation_s))
 
 
 class TimeLimit:
-    """Counts down by itself, so it needs no controller. A suspension stops the count."""
+    """Counts down by itself, so it works without the scheduler. A suspension stops the count."""
 
     def __init__(self, allocation: Allocation, config: Config, clock: AwakeClock) -> None:
-        self._allocation, self._clock, self._began_at = allocation, clock, clock.now()
+        self._allocation = allocation
+        self._clock = clock
+        self._began_at = clock.now()
         self._ends_at = self._began_at + allocation.presumed_time_left_s(config.resources.time_min)
         self.lead_s = self._warn_before_s = config.warn_before_s
 
@@ -36,23 +43,29 @@ class TimeLimit:
         return self._ends_at - self._clock.now()
 
     @property
-    def saving_s(self) -> float:
-        """The part of the lead that is the ranks'."""
-        return self.lead_s - min(_RESERVE_SHARE * self.lead_s, _MAX_RESERVE_S)
+    def grace_s(self) -> float:
+        """The part of the lead in which the ranks may save."""
+        return self.lead_s - self._reserve_s
+
+    @property
+    def deadline(self) -> float:
+        """When the ranks must be gone, so that time remains to close the attempt and requeue."""
+        return self._ends_at - self._reserve_s
+
+    @property
+    def _reserve_s(self) -> float:
+        return min(_RESERVE_SHARE * self.lead_s, _MAX_RESERVE_S)
 
     def allow_for(self, save_s: float) -> None:
+        """Make the lead long enough for saves that take this long."""
         self.lead_s = lead_s(self._warn_before_s, save_s, self._ends_at - self._began_at)
 
-    def shortened(self, wait_s: float) -> float:
-        """Cut a wait short, so that time remains to close the attempt and requeue."""
-        spare_s = self.left_s - (self.lead_s - self.saving_s)
-        return min(wait_s, max(_SHORTEST_WAIT_S, spare_s))
-
     async def follow(self) -> None:
-        """Correct the count from Slurm's answers, more often as the end draws near."""
-        soonest_s, latest_s = _ASK_AGAIN_S
+        """Correct the count from the scheduler's answers, more often as the end draws near."""
         while True:
             with suppress(BackendError):
-                if (left_s := await asyncio.to_thread(self._allocation.time_left_s)) is not None:
+                left_s = await asyncio.to_thread(self._allocation.time_left_s)
+                if left_s is not None:
                     self._ends_at = self._clock.now() + left_s
-            await asyncio.sleep(min(latest_s, max(soonest_s, (self.left_s - self.lead_s) / 2)))
+            until_stop_s = self.left_s - self.lead_s
+            await asyncio.sleep(min(_MAX_PAUSE_S, max(_MIN_PAUSE_S, until_stop_s / 2)))

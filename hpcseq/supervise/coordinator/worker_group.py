@@ -1,4 +1,4 @@
-"""The coordinator's end of its keepers' connections, and what they have reported."""
+"""The coordinator's connections to the keepers: who is there, with which rank, and who is lost."""
 
 import asyncio
 import hmac
@@ -9,41 +9,46 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
-from hpcseq.backends.protocol import Task
+from hpcseq.backends.protocol import BackendError, Task
 from hpcseq.ipc import messages
 from hpcseq.runs import files, unwritable
-from hpcseq.runs.records import CheckResult
+from hpcseq.runs.events import EventLog
+from hpcseq.runs.records import Failure
 from hpcseq.supervise.clock import TICK_S, AwakeClock
 
-_HELLO_S = 30
-_SPARE_FILES = 256
+_HELLO_S = 30  # for a new connection to say who it is
+_SPARE_FILES = 256  # that keeper 0 may open beside the connections
 
 
 class WorkerGroup:
-    def __init__(self, task: Task, patience_s: float) -> None:
+    """Admits the keepers, gives each a rank, sends them orders and collects their reports.
+
+    A keeper knows only its id. Everything else in the coordinator goes by rank.
+    """
+
+    def __init__(self, task: Task, patience_s: float, log: EventLog) -> None:
         self.size = task.task_count
         self.clock = AwakeClock()
-        self.keepers: dict[int, messages.Hello] = {}
-        self.lost: list[int] = []
-        self.silent: set[int] = set()  # of those, the ones whose connection nobody closed
-        self.patience_s = patience_s
+        self.patience_s = patience_s  # with a silent keeper
+        self.keepers: dict[int, messages.Hello] = {}  # all that have connected, by rank
+        self.lost: list[int] = []  # the ranks of those that are gone again, in order
+        self.signals: list[str] = []  # that any keeper has received
         self.save_s = 0.0  # how long rank 0's last checkpoint took
-        self.signals: list[str] = []  # that the keepers have received
-        # Of the current attempt:
-        self.findings: dict[str, list[CheckResult]] = {}
-        self.started: dict[int, messages.Started] = {}
-        self.beats: dict[int, messages.Beat] = {}
-        self.saved: set[int] = set()
-        self.ended: dict[int, messages.Ended] = {}  # in order of arrival
-        self.master_address = self.reached_at = "127.0.0.1"
+        self.reached_at = "127.0.0.1"  # the address at which other nodes have reached this one
+        self.master_address = self.reached_at
         self._task = task
-        self._secret = secrets.token_hex(16)
+        self._log = log
         self._rendezvous_file = task.run.rendezvous_file(task.submission, task.allocation.name)
-        # By keeper id. Every keeper has a rank, and Slurm numbers its tasks node by node.
+        self._secret = secrets.token_hex(16)
+        # By keeper id. Tasks are numbered node by node, as ranks must be, and none is spare.
         self._rank_of = {keeper_id: keeper_id for keeper_id in range(task.task_count)}
         self._links: dict[int, messages.Link[messages.Report]] = {}
         self._heard_at: dict[int, float] = {}
+        self._silent: set[int] = set()  # lost ranks whose connection nobody closed
+        self._reports: list[tuple[int, messages.Report]] = []
+        self._beats: dict[int, messages.Beat] = {}
         self._news = asyncio.Event()
+        self._is_dismissed = False
 
     async def open(self) -> None:
         """Listen, and tell the keepers where, in a file that only the run's owner can read."""
@@ -52,16 +57,19 @@ class WorkerGroup:
         self._loopback = address if address.startswith("127.") else None
         listener = self._bind()
         self._server = await asyncio.start_server(
-            self._attend, sock=listener, limit=messages.MAX_LINE_BYTES, backlog=4096
+            self._serve, sock=listener, limit=messages.MAX_LINE_BYTES, backlog=4096
         )
         self._ticker = asyncio.create_task(self._tick())
-        rendezvous = files.as_json(
-            messages.Rendezvous(address, listener.getsockname()[1], self._secret)
+        port = listener.getsockname()[1]
+        content = files.as_json(messages.Rendezvous(address, port, self._secret))
+        await asyncio.to_thread(
+            unwritable.retry, lambda: files.write(self._rendezvous_file, content, 0o600)
         )
-        file = self._rendezvous_file
-        await asyncio.to_thread(unwritable.retry, lambda: files.write(file, rendezvous, 0o600))
 
     async def dismiss(self) -> None:
+        """Tell the keepers to exit, and wait for them to disconnect."""
+        self._log.add_message("order", messages.Dismiss())
+        self._is_dismissed = True
         self.send(messages.Dismiss())
         await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
@@ -69,8 +77,7 @@ class WorkerGroup:
             await asyncio.to_thread(self._rendezvous_file.unlink)
 
     def start(self, attempt: int) -> None:
-        self.findings, self.started, self.beats, self.ended = {}, {}, {}, {}
-        self.saved = set()
+        """Tell each keeper which rank to start. Every attempt gets a new master port."""
         with self._bind() as probe:
             port = probe.getsockname()[1]
         for rank, link in self._links.items():
@@ -89,33 +96,68 @@ class WorkerGroup:
             link.send(start)
 
     def send(self, order: messages.KeeperOrder) -> None:
+        """Send the same order to every keeper."""
         for link in self._links.values():
             link.send(order)
 
-    def lose(self, rank: int) -> None:
+    def drop(self, rank: int) -> None:
+        """Disconnect a rank's keeper, and count it as lost."""
         if link := self._links.pop(rank, None):
             link.close()
             self.lost.append(rank)
-            self.beats.pop(rank, None)
+            if not self._is_dismissed:
+                self._log.add("keeper_lost", rank=rank, silent=rank in self._silent)
             self.wake()
 
-    @property
-    def remaining(self) -> list[int]:
-        """Ranks that may still be running."""
-        return [rank for rank in self._links if rank not in self.ended]
+    def take_reports(self) -> tuple[list[tuple[int, messages.Report]], dict[int, messages.Beat]]:
+        """Hand over what has come since the last call: the reports, and each rank's latest beat."""
+        reports, beats = self._reports, self._beats
+        self._reports, self._beats = [], {}
+        return reports, beats
 
     def wake(self) -> None:
+        """Wake whoever waits for news."""
         self._news.set()
 
-    async def until(self, condition: Callable[[], object], timeout_s: float = math.inf) -> bool:
-        """Wait for the condition, which is tried at every tick and at all news but beats."""
-        deadline = self.clock.now() + timeout_s
-        while not condition():
-            if self.clock.now() >= deadline:
-                return False
-            await self._news.wait()
-            self._news.clear()
-        return True
+    async def next_news(self) -> None:
+        """Wait for a tick, a loss, or any report but a heartbeat."""
+        await self._news.wait()
+        self._news.clear()
+
+    async def until(self, condition: Callable[[], object], timeout_s: float = math.inf) -> None:
+        """Wait for a condition, which is tried again at all news, or for the timeout."""
+        gives_up_at = self.clock.now() + timeout_s
+        while not condition() and self.clock.now() < gives_up_at:
+            await self.next_news()
+
+    async def explain_loss(self, rank: int) -> Failure:
+        """Return the failure of a rank whose keeper was lost, or never connected.
+
+        Silence does not tell which end is cut off. If all the other nodes are silent and so is the
+        scheduler, it is this one.
+        """
+        allocation = self._task.allocation
+        here = allocation.host()
+        host: str | None = None
+        if rank in self.lost:
+            host = self.keepers[rank].host
+            if rank not in self._silent:
+                return Failure("node_lost", f"the keeper of rank {rank} died", rank, host)
+            message = (
+                f"the keeper of rank {rank} fell silent: its node or the network to it is down"
+            )
+        else:
+            message = f"the keeper of rank {rank} never reached keeper 0"
+            with suppress(BackendError):
+                hosts = await asyncio.to_thread(allocation.hosts)
+                host = hosts[rank * self._task.nodes // self.size]
+        if host in (here, None):
+            return Failure("node_lost", message, rank, host)
+        elsewhere = {other for other, keeper in self.keepers.items() if keeper.host != here}
+        if elsewhere <= self._silent and not await asyncio.to_thread(allocation.is_in_reach):
+            message = f"{here} lost touch with the other nodes and Slurm"
+            return Failure("node_lost", message, rank=0, host=here)
+        return Failure("node_lost", message, rank, host, peer=here)
 
     def _bind(self) -> socket.socket:
         # On a real cluster a node may resolve its own name to loopback, so listen everywhere.
@@ -126,64 +168,65 @@ class WorkerGroup:
         return socket.create_server(("", 0))
 
     async def _tick(self) -> None:
+        """Show the keepers that the coordinator lives, and drop those that have fallen silent."""
         while True:
             await asyncio.sleep(TICK_S)
             self.send(messages.Ping())
             now = self.clock.now()
             for rank in list(self._links):
                 if now - self._heard_at[rank] > self.patience_s:
-                    self.silent.add(rank)
-                    self.lose(rank)
+                    self._silent.add(rank)
+                    self.drop(rank)
             self.wake()
 
-    async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve one connection. One that does not know the secret is closed unanswered."""
         link: messages.Link[messages.Report] = messages.Link(reader, writer, messages.Report)
         with suppress(asyncio.TimeoutError, asyncio.CancelledError):
             hello = await asyncio.wait_for(link.receive(), _HELLO_S)
-            if isinstance(hello, messages.Hello) and self._admits(hello):
-                rank = self._rank_of[hello.keeper_id]
-                self.keepers[rank], self._links[rank] = hello, link
-                if hello.host != self._task.allocation.host():
-                    self.reached_at = link.own_address
-                if len(self.keepers) == self.size:
-                    self._server.close()  # from now on no stranger can even take up a connection
-                report: messages.Report | None = hello
-                while report and rank in self._links:
+            if isinstance(hello, messages.Hello) and self._may_join(hello):
+                rank = self._admit(hello, link)
+                while (report := await link.receive()) and rank in self._links:
                     self._note(rank, report)
-                    report = await link.receive()
-                self.lose(rank)
+                self.drop(rank)
         link.close()
 
-    def _admits(self, hello: messages.Hello) -> bool:
+    def _may_join(self, hello: messages.Hello) -> bool:
         knows_secret = hmac.compare_digest(hello.secret.encode(), self._secret.encode())
         rank = self._rank_of.get(hello.keeper_id)
         return knows_secret and rank is not None and rank not in self.keepers
 
+    def _admit(self, hello: messages.Hello, link: messages.Link[messages.Report]) -> int:
+        """Add a keeper to the group, and return its rank."""
+        rank = self._rank_of[hello.keeper_id]
+        self.keepers[rank], self._links[rank] = hello, link
+        self._heard_at[rank] = self.clock.now()
+        if hello.host != self._task.allocation.host():
+            self.reached_at = link.own_address
+        if len(self.keepers) == self.size:
+            self._server.close()  # from now on no stranger can even take up a connection
+        self._log.add_message("report", hello, rank=rank)
+        self.wake()
+        return rank
+
     def _note(self, rank: int, report: messages.Report) -> None:
         self._heard_at[rank] = self.clock.now()
-        match report:
-            case messages.Beat():
-                if rank in self.started and rank not in self.ended:
-                    self.beats[rank] = report
-                if rank == 0 and report.save_s:
-                    self.save_s = report.save_s
-                return
-            case messages.Checked() if report.findings:
-                self.findings[self.keepers[rank].host] = report.findings
-            case messages.Started():
-                self.started[rank] = report
-            case messages.Saved():
-                self.saved.add(rank)
-            case messages.Ended():
-                self.ended[rank] = report
-                self.beats.pop(rank, None)
-            case messages.Signalled():
-                self.signals.append(report.signal)
+        if isinstance(report, messages.Beat):  # far too many to log, or to wake anyone for
+            self._beats[rank] = report
+            if rank == 0 and report.save_s:
+                self.save_s = report.save_s
+            return
+        if isinstance(report, messages.Started):
+            self._beats.pop(rank, None)  # it is from before the rank existed
+        elif isinstance(report, messages.Signalled):
+            self.signals.append(report.signal)
+        self._reports.append((rank, report))
+        self._log.add_message("report", report, rank=rank)
         self.wake()
 
 
 def _allow_open_files(count: int) -> None:
-    """The usual soft limit is 1,024, and each keeper's connection is a file."""
+    """Raise the soft limit on open files. It is usually 1,024, and each connection is a file."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
