@@ -28,6 +28,8 @@ class Rendezvous(Message):
 
 
 class Hello(Message):
+    """A keeper's first message."""
+
     secret: str
     keeper_id: int  # its task's index in the job, which need not be its rank
     host: str
@@ -37,15 +39,21 @@ class Hello(Message):
 
 
 class Checked(Message):
+    """The results of the checks before a rank starts."""
+
     findings: list[CheckResult]
 
 
 class Started(Message):
+    """The rank is running. It is `warm` if the fork server started it."""
+
     pid: int
     warm: bool = False
 
 
 class Beat(Message):
+    """The keeper's heartbeat, sent every tick, with what its rank is doing."""
+
     phase: Phase = Phase.SILENT
     beats: int = 0
     output_bytes: int = 0
@@ -55,6 +63,8 @@ class Beat(Message):
 
 
 class Signalled(Message):
+    """The keeper has received SIGTERM or SIGINT."""
+
     signal: str
 
 
@@ -63,6 +73,8 @@ class Saved(Message):
 
 
 class Ended(Message):
+    """The rank has ended, or could not start. This is all that `diagnosis` has to go by."""
+
     rank: int
     host: str
     code: int  # minus the signal's number for death by signal
@@ -83,6 +95,8 @@ class Ended(Message):
 
 
 class Start(Message):
+    """Start a rank for this attempt."""
+
     attempt: int
     master_address: str
     master_port: int
@@ -101,23 +115,25 @@ class Stop(Message):
 
 
 class Save(Message):
-    """The gang is going down: let the rank save what it can without its peers."""
+    """Let the rank save what it can without its peers, since the attempt is ending."""
 
     # Now and not with `Kill`: under gloo, the first rank's death ends the others' collectives.
     dump_collectives: bool = False
 
 
 class Kill(Message):
+    """Kill the rank and every process that it started."""
+
     dump_stack: bool = False
     after_saving: bool = False  # for a keeper that has no coordinator to wait for its `Saved`
 
 
 class Ping(Message):
-    pass
+    """The coordinator's heartbeat, sent every tick."""
 
 
 class Dismiss(Message):
-    pass
+    """Exit: this allocation has no more attempts."""
 
 
 Report = Hello | Checked | Started | Beat | Signalled | Saved | Ended
@@ -126,6 +142,8 @@ Heard = TypeVar("Heard")
 
 
 class Link(Generic[Heard]):
+    """One end of the TCP connection between a keeper and the coordinator."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, hears: Any):
         self._reader, self._writer = reader, writer
         self._decoder: msgspec.json.Decoder[Heard] = msgspec.json.Decoder(hears)
@@ -140,7 +158,7 @@ class Link(Generic[Heard]):
             self._writer.write(msgspec.json.encode(message) + b"\n")
 
     async def receive(self) -> Heard | None:
-        """The next message, or None once the other end is gone or talks nonsense."""
+        """Return the next message, or None once the other end is gone or sends something else."""
         try:
             return self._decoder.decode(await self._reader.readline())
         except (OSError, ValueError, RecursionError, msgspec.DecodeError):

@@ -1,4 +1,4 @@
-"""One keeper, as a task of a submitit job. Keeper 0 also coordinates the gang.
+"""The keeper process: one task of the job, for one rank. Keeper 0 also runs the coordinator.
 
 python -m hpcseq.supervise BATCH                                         under Slurm
 python -m hpcseq.supervise RUN SUBMISSION ALLOCATION GPUS CPUS BATCH     under the local queue
@@ -19,7 +19,7 @@ from hpcseq.supervise.placement import KEEPER_SIGNALS
 
 
 async def main(task: Task) -> None:
-    config = task.run.config()  # nobody counts on the event loop yet
+    config = task.run.config()  # it may block: nothing runs in the event loop yet
     duties = [Keeper(task, config).serve()]
     if task.task_index == 0:
         duties.append(coordinate(task, config))

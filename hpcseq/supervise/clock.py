@@ -1,4 +1,4 @@
-"""Time as the keepers count it."""
+"""The keepers' clock and timeouts."""
 
 import time
 
@@ -9,7 +9,7 @@ GATHERING_S = 300  # for all keepers to connect: Python may start slowly from a 
 
 
 class AwakeClock:
-    """Stands still while this process does, so a suspended job misses no deadline.
+    """A monotonic clock that pauses while the process is suspended, so that no timeout expires.
 
     It must be read at least once a tick.
     """
@@ -25,5 +25,5 @@ class AwakeClock:
 
 
 def patience_s(policy: Restart) -> float:
-    """How long a keeper may be silent before the others take it for lost."""
+    """Return how long a keeper may be silent before it counts as lost."""
     return min(60, max(10, policy.hang_after_s or 60))

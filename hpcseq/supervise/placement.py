@@ -1,4 +1,4 @@
-"""Where one keeper stands."""
+"""A rank's place in its job, and the signals that its keeper handles."""
 
 import signal
 from typing import NamedTuple
@@ -13,6 +13,8 @@ KEEPER_SIGNALS = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, 
 
 
 class Placement(NamedTuple):
+    """Which rank a keeper runs in one attempt, on which node and with what resources."""
+
     run: RunFolder
     submission: int
     allocation: Allocation

@@ -1,4 +1,9 @@
-"""Closing an attempt: recording its end, deciding, and doing what was decided."""
+"""Opens and closes an attempt's record, applies the restart policy, and requeues the job.
+
+The coordinator calls these from threads. If it dies first, `after_keepers` does the same from the
+batch script's last line, or from the local queue. If that dies too, the coordinator of the next
+allocation calls `close_abandoned`.
+"""
 
 import re
 import time
@@ -13,6 +18,7 @@ from hpcseq.backends.protocol import Allocation, BackendError, Interruption
 from hpcseq.config.schema import Config
 from hpcseq.diagnosis import storage_errors
 from hpcseq.runs import metrics, snapshots, unwritable
+from hpcseq.runs.events import EventLog
 from hpcseq.runs.folder import RunFolder, Superseded
 from hpcseq.runs.records import FINAL_STATES, Attempt, Decision, Failure
 from hpcseq.supervise.coordinator import policy
@@ -20,22 +26,26 @@ from hpcseq.supervise.coordinator import policy
 _COLLECTIVE_TIMEOUT_S = 1800  # torch's longest by default
 _RETRY_AFTER_S = 5
 _LAUNCH_FAILED = re.compile(r"Task launch for \S+ failed on node (\S+): ")  # srun's words
-_INTERRUPTED = {
+_STOP_MESSAGES = {
     "preempted": "the job was preempted, requeued or sent SIGTERM",
     "time_limit": "the job reached its time limit",
     "cancelled": "the run was cancelled",
 }
 
 
-def interrupted(cause: Interruption, allocation: Allocation) -> Failure:
-    """Why Slurm ended the job. To its tasks, the loss of a node looks like a preemption."""
+def stop_failure(cause: Interruption, allocation: Allocation) -> Failure:
+    """Describe a stop as a failure. To a job's tasks, a lost node looks like a preemption."""
     if cause == "preempted" and (down := allocation.down_hosts()):
         return Failure("node_lost", f"Slurm set {', '.join(down)} down", host=down[0])
-    return Failure(cause, _INTERRUPTED[cause])
+    return Failure(cause, _STOP_MESSAGES[cause])
 
 
 def is_wanted(run: RunFolder, submission: int) -> bool:
-    """Slurm may requeue a job whose run has ended, or start one after a forgotten failure."""
+    """Return whether this submission of the run should still run.
+
+    Slurm may requeue a job whose run has ended. It also starts a job whose dependency failed so
+    long ago that it has forgotten it.
+    """
     latest = None if run.is_lost() else run.submission()
     if not latest or latest.number != submission or run.final_state(submission):
         return False
@@ -43,14 +53,16 @@ def is_wanted(run: RunFolder, submission: int) -> bool:
 
 
 def begin(run: RunFolder, number: int, submission: int, allocation: Allocation) -> Attempt:
+    """Create an attempt's folder and its open record."""
     return unwritable.retry(lambda: run.begin_attempt(number, submission, allocation.name))
 
 
-def close(run: RunFolder, config: Config, attempt: Attempt) -> Decision:
+def close(run: RunFolder, config: Config, attempt: Attempt, log: EventLog) -> Decision:
     """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
     ended = time.time()
     decision = _record_end(lambda: _decide(run, config, attempt, ended))
     _record_end(lambda: run.save_attempt(attempt))
+    log.add("closed", attempt.number, failure=attempt.failure, decision=decision)
     return decision
 
 
@@ -89,8 +101,8 @@ def _unsaved(run: RunFolder, attempt: Attempt) -> Failure:
     return Failure("exit", f"the program finished, but {detail}; make room and resume")
 
 
-def close_abandoned(run: RunFolder, config: Config) -> None:
-    """Close the last attempt, if its coordinator died before doing so."""
+def close_abandoned(run: RunFolder, config: Config, log: EventLog) -> None:
+    """Fence off and close the last attempt, if its coordinator died before closing it."""
     if not (attempt := run.last_attempt()) or attempt.decision:
         return
     ended = run.last_written(attempt.number)
@@ -99,15 +111,16 @@ def close_abandoned(run: RunFolder, config: Config) -> None:
         if not attempt.failure:
             host = attempt.ranks[0].host if attempt.ranks else None
             attempt.failure = Failure("node_lost", "keeper 0 was lost", rank=0, host=host)
-        _decide(run, config, attempt, ended)
+        decision = _decide(run, config, attempt, ended)
         unwritable.retry(partial(run.save_fenced_attempt, attempt))
+        log.add("fenced", attempt.number, failure=attempt.failure, decision=decision)
 
 
-def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation) -> None:
+def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation, log: EventLog) -> None:
     """Do the requeue that an attempt decided on, and record what the scheduler made of it.
 
-    No answer is no refusal: this node may be cut off, and Slurm may have requeued the job already.
-    So it asks until there is one, or the run has gone on without this job.
+    A request that gets no answer is repeated until it gets one, or until another job has taken the
+    run over: this node may be cut off, and Slurm may have requeued the job already.
     """
     decision, submission = attempt.decision, attempt.submission
     assert decision
@@ -116,8 +129,10 @@ def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation) -> None:
         try:
             avoided = allocation.request_next(run, submission, decision.exclude)
             attempt.decision = replace(decision, exclude=avoided)
+            log.add("requeue", attempt.number, outcome="done", exclude=avoided)
             break
         except BackendError as error:
+            log.add("requeue", attempt.number, outcome="failed", error=str(error))
             if not error.is_transient:
                 reason = f"Slurm neither requeued the job nor took a new one ({error})"
                 attempt.decision = Decision("fail", reason, code="no_next_job")
@@ -130,38 +145,48 @@ def requeue(run: RunFolder, attempt: Attempt, allocation: Allocation) -> None:
 
 
 def after_keepers(run: RunFolder, submission: int, allocation: Allocation, job_output: str) -> None:
-    """Once every keeper has exited, do what keeper 0 did not live to do."""
+    """Close the last attempt and requeue the job, unless the coordinator lived to do so.
+
+    Call it once every keeper has exited.
+    """
     if is_wanted(run, submission):
+        log = EventLog(run)
         with suppress(Superseded):
-            _stand_in(run, submission, allocation, job_output)
+            _stand_in(run, submission, allocation, job_output, log)
+        log.flush()
 
 
-def _stand_in(run: RunFolder, submission: int, allocation: Allocation, job_output: str) -> None:
+def _stand_in(
+    run: RunFolder, submission: int, allocation: Allocation, job_output: str, log: EventLog
+) -> None:
     config, last = run.config(), run.last_attempt()
     is_ours = last is not None and last.allocation == allocation.name
     if not (last and is_ours) or (last.decision and last.decision.action == "restart"):
+        # The coordinator ended before it began the attempt that was due, so record that one.
         if allocation.is_over():
             return
-        close_abandoned(run, config)
+        close_abandoned(run, config, log)
         if run.final_state(submission):
             return
         last = begin(run, last.number + 1 if last else 1, submission, allocation)
         last.failure = job_script.told_failure(job_output) or _not_started(allocation, job_output)
     if not last.decision:
+        log.add("coordinator_lost", last.number)
         cause = "cancelled" if run.cancel_requested(submission) else allocation.interruption()
         if cause and (cause == "cancelled" or not last.failure):
-            last.failure = interrupted(cause, allocation)
+            last.failure = stop_failure(cause, allocation)
         elif told := job_script.told_failure(job_output):
             last.failure = told
         elif not last.failure:
             last.failure = Failure("node_lost", "keeper 0 was lost", 0, allocation.host())
             last.failure.output = job_output
-        close(run, config, last)
+        close(run, config, last, log)
     if last.decision and last.decision.action == "requeue":
-        requeue(run, last, allocation)
+        requeue(run, last, allocation, log)
 
 
 def _not_started(allocation: Allocation, job_output: str) -> Failure:
+    """Return the failure of an allocation whose keepers never started an attempt."""
     here = allocation.host()
     host = [here, *_LAUNCH_FAILED.findall(job_output)][-1]  # earlier allocations wrote there too
     if host != here:
@@ -171,6 +196,7 @@ def _not_started(allocation: Allocation, job_output: str) -> Failure:
 
 
 def _progressed(run: RunFolder, config: Config, attempt: Attempt, lasted_s: float) -> bool:
+    """Return whether the attempt saved a later step or, if its steps are unknown, ran long enough."""
     failure, saved_step = attempt.failure, run.checkpoints.last_step()
     if saved_step or not run.identity.command or (failure and failure.step is not None):
         return saved_step > attempt.from_step

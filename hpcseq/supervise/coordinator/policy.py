@@ -54,18 +54,20 @@ def _by_cause(history: Sequence[Attempt], policy: Restart) -> Decision:
 
 
 def cancelling() -> Decision:
+    """Return the decision that follows a cancel."""
     return Decision("cancel", "a cancelled run is never requeued")
 
 
 def _reason_to_give_up(stalled: Sequence[Failure], policy: Restart) -> str | None:
-    """Given the failures since the last progress, the latest first."""
+    """Return why not to try again, if the failures since the last progress (latest first) say so."""
     if not stalled:
         return None
     last = stalled[0]
     alike = [found for found in stalled if (found.cause, found.signal) == (last.cause, last.signal)]
     # To be preempted again and again is bad luck, and no fault of the run's.
     if len(alike) >= policy.max_without_progress and last.cause != "preempted":
-        reason = f"no progress in {len(alike)} attempt{'s' * (len(alike) > 1)} that ended this way"
+        attempts = "attempt" if len(alike) == 1 else "attempts"
+        reason = f"no progress in {len(alike)} {attempts} that ended this way"
         same_step = len(alike) > 1 and {found.step for found in alike} == {last.step}
         if not same_step or last.cause in ("time_limit", "node_lost"):
             return reason
@@ -77,9 +79,10 @@ def _reason_to_give_up(stalled: Sequence[Failure], policy: Restart) -> str | Non
 
 
 def _suspects(history: Sequence[Attempt]) -> list[str]:
-    """Hosts blamed twice, or once for their hardware or their silence.
+    """Return the hosts to exclude: those blamed twice, or once for their hardware or silence.
 
-    Those that took part in the most failures come first, since a job may not spare them all.
+    Those that took part in the most failures come first, since the partition may be too small to
+    exclude them all.
     """
     blamed: Counter[str] = Counter()
     involved: Counter[str | None] = Counter()

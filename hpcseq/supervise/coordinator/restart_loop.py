@@ -87,7 +87,7 @@ def _take_over(task: Task, config: Config, log: EventLog) -> bool:
     """Close what an earlier allocation left open, and return whether the run wants this job."""
     if not finalize.is_wanted(task.run, task.submission):
         return False
-    finalize.close_abandoned(task.run, config, log, closed_by="next_coordinator")
+    finalize.close_abandoned(task.run, config, log)
     return task.run.final_state(task.submission) is None
 
 

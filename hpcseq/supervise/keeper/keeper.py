@@ -19,6 +19,8 @@ from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Placement
 
 
 class Keeper:
+    """Follows the coordinator's orders, and reports to it, through all attempts of an allocation."""
+
     def __init__(self, task: Task, config: Config) -> None:
         self._task, self._config = task, config
         self._host = task.allocation.host()
@@ -28,11 +30,11 @@ class Keeper:
         self._rank: RankProcess | None = None
         self._orders: asyncio.Queue[messages.Stop | messages.Save | messages.Kill] = asyncio.Queue()
         self._starter = Starter(task.run, config)
-        self._of_prefix: list[CheckResult] | None = None
+        self._prefix_findings: list[CheckResult] | None = None
         self._early_signals: list[str] = []  # from before the connection
         for signum in KEEPER_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
-        # They were held back during start-up. A thread made sooner would pass that on to a rank.
+        # They were blocked during start-up. A thread started sooner would pass that mask to a rank.
         signal.pthread_sigmask(signal.SIG_UNBLOCK, KEEPER_SIGNALS)
 
     async def serve(self) -> None:
@@ -59,6 +61,7 @@ class Keeper:
             sys.exit(f"hpcseq: keeper {self._task.task_index} has lost keeper 0")
 
     async def _connect(self) -> None:
+        """Wait for the rendezvous file, and say hello to the coordinator that it names."""
         task = self._task
         path = task.run.rendezvous_file(task.submission, task.allocation.name)
         problem = f"{path} did not appear; is the root on a shared file system?"
@@ -99,12 +102,14 @@ class Keeper:
             self._early_signals.append(signum.name)
 
     async def _beat(self) -> None:
+        """Send heartbeats, and disconnect once the coordinator has fallen silent."""
         while self._clock.now() - self._heard_at < patience_s(self._config.restart):
             self._link.send(self._rank.beat() if self._rank else messages.Beat())
             await asyncio.sleep(TICK_S)
         self._link.close()
 
     async def _keep_rank(self, start: messages.Start) -> None:
+        """Check the node, start the rank, and report its end."""
         placement = Placement.of(self._task, start)
         try:
             variables, findings = await asyncio.to_thread(self._prepare, placement, start)
@@ -137,17 +142,18 @@ class Keeper:
         variables = environment.for_rank(placement, config, start, address)
         findings = checks.before_attempt(placement, config.cluster)
         if placement.local_rank == 0:
-            if self._of_prefix is None:
+            if self._prefix_findings is None:
                 folder = environment.folder(placement.run, config)
-                self._of_prefix = prefix.check(config.cluster.prefix, variables, folder)
+                self._prefix_findings = prefix.check(config.cluster.prefix, variables, folder)
             findings += network.check(config.cluster, placement.nodes, start.master_address)
             if placement.node:
                 findings += network.check_route(config.cluster, start, self._port)
-            findings += self._of_prefix
+            findings += self._prefix_findings
         return variables, findings
 
     async def _obey(self, rank: RankProcess) -> None:
-        saves = []  # beside the orders, since the coordinator may have no time left for them
+        """Carry out the orders for a running rank, up to `Kill`."""
+        saves = []  # in the background: near the time limit, `Kill` does not wait for them
         try:
             while not isinstance(order := await self._orders.get(), messages.Kill):
                 if isinstance(order, messages.Stop):
@@ -170,7 +176,7 @@ class Keeper:
 
 
 def _exit_on_error(task: "asyncio.Task[None]") -> None:
-    """A keeper that cannot keep its rank must count as lost, and not go on beating."""
+    """Exit if the task that watches the rank has failed, so that this keeper counts as lost."""
     if not task.cancelled() and (error := task.exception()):
         sys.excepthook(type(error), error, error.__traceback__)
         os._exit(1)
