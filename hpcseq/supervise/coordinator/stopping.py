@@ -4,7 +4,6 @@ This lasts as long as the allocation, so it also works between attempts and whil
 """
 
 import asyncio
-from contextlib import suppress
 
 from hpcseq.backends.protocol import BackendError, Interruption, Task
 from hpcseq.config.schema import Config
