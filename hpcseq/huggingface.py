@@ -7,7 +7,8 @@ from typing import Any
 from hpcseq.runs import files
 from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.peers import Peers
-from hpcseq.worker.step_controller import StepController, newest_checkpoint
+from hpcseq.worker.progress import Best
+from hpcseq.worker.step_controller import StepController, find_resume_checkpoint
 
 try:
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -23,7 +24,7 @@ class HpcseqCallback(TrainerCallback):
     _wants_save = _is_ours_alone = False
 
     def last_checkpoint(self) -> str | None:
-        folder = newest_checkpoint()
+        folder = find_resume_checkpoint()
         return str(folder) if folder else None
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
@@ -48,7 +49,7 @@ class HpcseqCallback(TrainerCallback):
         if _is_last(state):
             # Resumed from its last step, the trainer may take one more. So that step is saved only
             # to make up for a save that failed.
-            self._wants_save = self._controller.has_failed_to_save()
+            self._wants_save = not self._controller.confirm_save()
             self._is_ours_alone = not control.should_save
             control.should_save |= self._wants_save
             return
@@ -60,24 +61,21 @@ class HpcseqCallback(TrainerCallback):
         if self._wants_save:  # only the trainer can save, and it does so next
             self._is_ours_alone, control.should_save = not control.should_save, True
         else:
-            self._controller.go_on()
+            self._controller.continue_or_exit()
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         if not (self._controller and self._wants_save):
             return
         self._wants_save = False
         saved = Path(args.output_dir or ".", f"checkpoint-{state.global_step}")
-        is_first = self._peers.rank == 0
         is_last = _is_last(state)
-        self._controller.save(
-            lambda folder: _link_tree(saved, folder) if is_first else None, is_last
-        )
+        self._controller.save(_HuggingFaceWriter(saved, self._peers.rank), is_last)
         # The trainer may count on that folder as its best, or as the one that its limit spared.
         is_needed = args.save_total_limit or Path(state.best_model_checkpoint or "") == saved
-        if is_first and self._is_ours_alone and not is_needed:
+        if self._peers.rank == 0 and self._is_ours_alone and not is_needed:
             shutil.rmtree(saved, ignore_errors=True)
         if not is_last:
-            self._controller.go_on()
+            self._controller.continue_or_exit()
 
     def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         if self._controller:
@@ -87,7 +85,7 @@ class HpcseqCallback(TrainerCallback):
             )
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        context.heartbeat().beats += 1
+        context.heartbeat().beat()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         assert self._controller
@@ -107,5 +105,13 @@ def _check_exactness(args: Any, state: TrainerState, folder: Path) -> None:
         exactness.report("resumed from its last step, the trainer may take one more")
 
 
-def _link_tree(source: Path, folder: Path) -> None:
-    shutil.copytree(source, folder, copy_function=files.link, dirs_exist_ok=True)
+class _HuggingFaceWriter:
+    """Has rank 0 link the files of a checkpoint that the trainer has just saved into the draft."""
+
+    def __init__(self, saved: Path, rank: int) -> None:
+        self._saved = saved
+        self._rank = rank
+
+    def stage(self, draft: Path, best: Best) -> None:
+        if self._rank == 0:
+            shutil.copytree(self._saved, draft, copy_function=files.link, dirs_exist_ok=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 from hpcseq.worker import context, exactness, loader_workers
 from hpcseq.worker.peers import Peers
-from hpcseq.worker.step_controller import StepController, newest_checkpoint
+from hpcseq.worker.progress import Best
+from hpcseq.worker.step_controller import StepController, find_resume_checkpoint
 
 try:
     from lightning.pytorch import Callback, Trainer
@@ -28,7 +29,7 @@ class HpcseqCallback(Callback):
         loader_workers.shield()
 
     def last_checkpoint(self) -> str | None:
-        folder = newest_checkpoint()
+        folder = find_resume_checkpoint()
         return str(folder / _FILE) if folder else None
 
     def on_train_start(self, trainer: Trainer, *_: Any) -> None:
@@ -40,16 +41,16 @@ class HpcseqCallback(Callback):
         self._controller.start(int(total) if 0 < total < math.inf else None)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if (
-            not (controller := self._controller) or trainer.global_step == controller.step
-        ):  # still accumulating
-            return self._beat()
+        controller = self._controller
+        if not controller or trainer.global_step == controller.step:  # still accumulating
+            self._beat()
+            return
         controller.begin_step(trainer.global_step)
         if controller.step % trainer.log_every_n_steps == 0:
             controller.log(trainer.callback_metrics)
         if controller.end_step():
-            controller.save(lambda folder: _save(trainer, folder))
-        return controller.go_on()
+            controller.save(_LightningWriter(trainer))
+        controller.continue_or_exit()
 
     def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
         self._beat()
@@ -57,18 +58,24 @@ class HpcseqCallback(Callback):
     def on_train_end(self, trainer: Trainer, *_: Any) -> None:
         if controller := self._controller:
             controller.log(trainer.callback_metrics)
-            controller.note_change()  # the last epoch's end came after the last step
-            controller.save(lambda folder: _save(trainer, folder), is_last=True)
+            controller.mark_changed()  # the last epoch's end came after the last step
+            controller.save(_LightningWriter(trainer), is_last=True)
             controller.finish()
 
     def _beat(self) -> None:
         if self._controller:
-            self._controller.heartbeat.beats += 1
+            self._controller.heartbeat.beat()
 
 
-def _save(trainer: Trainer, folder: Path) -> None:
-    try:
-        trainer.save_checkpoint(folder / _FILE)
-    except OSError:
-        trainer.strategy.barrier()  # the other ranks wait at the end of theirs
-        raise
+class _LightningWriter:
+    """Has Lightning write its own checkpoint file into the draft."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def stage(self, draft: Path, best: Best) -> None:
+        try:
+            self._trainer.save_checkpoint(draft / _FILE)
+        except OSError:
+            self._trainer.strategy.barrier()  # the other ranks wait at the end of theirs
+            raise

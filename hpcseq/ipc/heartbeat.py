@@ -92,5 +92,8 @@ class Heartbeat(ctypes.Structure):
         self.phase = phase
         self.beats += 1
 
+    def beat(self) -> None:
+        self.beats += 1
+
     def set_note(self, text: str) -> None:
         self.note = text.encode(errors="replace")[:_NOTE_BYTES]

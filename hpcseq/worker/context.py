@@ -1,6 +1,7 @@
 """What the keeper told this rank through its environment, and the defaults with no keeper."""
 
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -41,6 +42,15 @@ def staging_dir(run: RunFolder) -> Path:
         return run.staging_dir(attempt())
     run.standalone_staging_dir.mkdir(parents=True, exist_ok=True)
     return run.standalone_staging_dir
+
+
+def exit_if_superseded(run: RunFolder) -> None:
+    """Exit if a later attempt has taken the run over. Call it after a write has failed.
+
+    A new attempt fences the old one by removing its staging folder, so that its writes fail.
+    """
+    if not files.exists(staging_dir(run)):
+        sys.exit("hpcseq: a later attempt has taken this run over")
 
 
 def shared_memory_folder() -> SharedMemoryFolder | None:

@@ -1,310 +1,301 @@
-"""A training loop that goes on from wherever its run stands."""
+"""`hpcseq.Loop`: a training loop that continues from its run's newest checkpoint.
 
-import atexit
-import sys
+`Loop` is what the program sees. It leaves the work to:
+
+- `StepController`, for the heartbeat, the metrics, and the ranks' agreement to save or stop;
+- `LoopWriter`, for what goes into a checkpoint;
+- `ExactResume`, for getting back to a checkpoint;
+- `JustInTimeCheckpoint`, with `replicated=True`, for a survivor's save after a crash.
+"""
+
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from copy import deepcopy
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, SupportsFloat
+from typing import SupportsFloat
 
 from hpcseq.ipc.heartbeat import Phase
 from hpcseq.runs import files, unwritable
-from hpcseq.runs.checkpoints import LOOP_FILE
 from hpcseq.runs.folder import OWN_NAMES
 from hpcseq.worker import context, exactness, loader_workers, loaders
-from hpcseq.worker import randomness as generators
-from hpcseq.worker.checkpoint import loading, state
 from hpcseq.worker.checkpoint.just_in_time import JustInTimeCheckpoint, optimizers
-from hpcseq.worker.checkpoint.saver import Remainder
-from hpcseq.worker.checkpoint.writer import Writer
-from hpcseq.worker.digest import digest
+from hpcseq.worker.checkpoint.loop_state import LoopState
+from hpcseq.worker.checkpoint.state import Objects, Stateful
+from hpcseq.worker.checkpoint.writer import LoopWriter
 from hpcseq.worker.peers import Peers
-from hpcseq.worker.position import Item, Position
+from hpcseq.worker.position import Item
+from hpcseq.worker.progress import Best
 from hpcseq.worker.publishing import Publisher
-from hpcseq.worker.step_controller import StepController, newest_checkpoint
-from hpcseq.worker.warnings import warn
-
-
-class _RepeatedTop(NamedTuple):
-    """What to return to once the code at the top of a resumed epoch has run a second time."""
-
-    random: generators.State
-    objects_digest: int
+from hpcseq.worker.resume import ExactResume
+from hpcseq.worker.step_controller import StepController, find_resume_checkpoint
 
 
 class Loop:
-    """Keeps the given objects in checkpoints, and restores them from the newest sound one.
+    """A training loop that saves checkpoints, and resumes from the newest valid one.
 
-    Every rank takes the same steps; `score`, `save` and `publish` may be called on rank 0 alone.
-    With `replicated`, a survivor of a crash saves the last finished step. Without `randomness`,
-    the random generators are left alone, for a program that seeds them at every step.
+    Make one on every rank, after `hpcseq.join()`. Making it loads the checkpoint, if there is one,
+    into the objects. Then loop with `steps`, or with `epochs` and `batches`:
+
+        loop = hpcseq.Loop(model=model, optimizer=optimizer)
+        for epoch in loop.epochs(10):
+            for batch in loop.batches(loader):
+                ...
+                loop.log(loss=loss)
+
+    A run has one `Loop`, and every rank must take the same number of steps. When the run is asked
+    to stop, as at a preemption, the loop saves and raises `SystemExit`, so the code after it runs
+    only when training is complete. Under plain `python` or torchrun nothing is saved, unless
+    `HPCSEQ_RUN_DIR` names a folder.
+
+    Args:
+        replicated: Set it if all ranks hold the same weights and optimiser state, as under
+            `DistributedDataParallel`. When a rank dies, a survivor then saves the last finished
+            step. It costs a checksum of that state in each step, and on a GPU two waits for the
+            device. The optimiser must be among the objects.
+        randomness: Whether to save and restore the random generators of Python, NumPy, torch and
+            CUDA. WARNING: `randomness=False` loses exact resume, and nothing reports that, unless
+            the program itself seeds every generator at every step. `replicated` does not need it.
+        **objects: What to keep in checkpoints: anything with `state_dict` and `load_state_dict`,
+            under a name that stays the same for the whole run. A state may hold only tensors and
+            plain values. The program's other variables start afresh at a resume.
+
+    Raises:
+        TypeError: An object has no `state_dict`.
+        ValueError: `replicated` is set with no optimiser, or with sharded parameters.
+        RuntimeError: The process has made a `Loop` for this run already.
     """
 
     def __init__(
-        self, *, replicated: bool = False, randomness: bool = True, **objects: state.Stateful
+        self, *, replicated: bool = False, randomness: bool = True, **objects: Stateful
     ) -> None:
-        if odd := [name for name, item in objects.items() if not hasattr(item, "state_dict")]:
-            raise TypeError(f"{odd[0]} is no option of Loop, and has no state_dict; give it one")
-        if replicated and not optimizers(objects):
-            raise ValueError(
-                "replicated=True must see the updates; give the Loop the optimiser too"
-            )
-        self._objects, self._peers, self._keeps_randomness = objects, Peers(), randomness
-        self._writer = Writer(objects, self._peers)
-        self._position, self._epochs = Position(), 0
-        self._loader: Any = None  # of this epoch
-        self._random_state: dict[str, Any] | None = None
-        self._is_running = self._is_resumed = False
-        self._repeated_top: _RepeatedTop | None = None
-        self._accumulation = exactness.Accumulation(objects.values())
-        self._next_batch = exactness.NextBatch(None if self._peers.rank else context.run())
-        self._is_just_saved = False
-        self._persistent = loaders.PersistentWorkers()
-        self._started_before: list[str] = []  # of those, at the checkpoint
+        _check_arguments(objects, replicated)
+        self._peers = peers = Peers()
+        self._state = LoopState(objects, randomness)
+        self._writer = LoopWriter(objects, self._state, peers)
+        self._resume = ExactResume(objects, self._state, peers)
+        self._total_epochs = 0
+        self._is_running = False
         loader_workers.shield()
-        folder = self._peers.broadcast(None if self._peers.rank else newest_checkpoint())
-        self._checkpoint: Path | None = folder
-        self._controller = StepController(
-            self._peers, int(folder.name) if folder else 0, takes_requests=True
-        )
-        self._first_step = self.step + 1
-        if folder:
-            self._restore(folder)
-        self._rescue: JustInTimeCheckpoint | None = None
-        if (
-            replicated
-            and self._peers.size > 1
-            and (run := context.run())
-            and (shared := context.shared_memory_folder())
-        ):
-            self._rescue = JustInTimeCheckpoint(
-                run, shared, objects, self._controller, self._own_state
+
+        checkpoint = peers.broadcast(find_resume_checkpoint() if peers.rank == 0 else None)
+        step = int(checkpoint.name) if checkpoint else 0
+        self._controller = StepController(peers, step, takes_requests=True)
+        self._first_step = step + 1  # of this attempt
+        if checkpoint:
+            self._restore(checkpoint)
+
+        self._just_in_time: JustInTimeCheckpoint | None = None
+        run, shared = context.run(), context.shared_memory_folder()
+        if replicated and peers.size > 1 and run and shared:
+            self._just_in_time = JustInTimeCheckpoint(
+                run, shared, objects, self._state, self._controller
             )
-            self._controller.alarm.duties.insert(0, self._rescue.save)
 
     @property
     def step(self) -> int:
-        """The current step, or outside the loop the last one done. It counts from 1."""
+        """The current step, counted from 1. Outside a step it is the last one done, or 0."""
         return self._controller.step
 
     def steps(self, total: int) -> Iterator[int]:
-        """Count from where the run stands up to `total`. Asked to stop, save and exit."""
+        """Yield the numbers of the steps that are left, and save a last checkpoint after them.
+
+        Leaving by `break` saves no last checkpoint. WARNING: a plain `DataLoader` that the steps
+        read starts over at a resume. Use `epochs` and `batches` for one.
+
+        Args:
+            total: The number of steps in the whole run, including those of earlier attempts.
+        """
         with self._running(total):
-            checks_loaders = self._is_resumed and self._keeps_randomness
-            read_before = loaders.batches_read() if checks_loaders else []
+            batches_read = self._resume.count_batches_read()
             while self.step < total:
                 self._controller.begin_step(self.step + 1)
                 yield self.step
-                if checks_loaders and self.step == self._first_step:
-                    exactness.check_own_iterators(read_before)
+                if batches_read is not None and self.step == self._first_step:
+                    exactness.check_own_iterators(batches_read)
                 self._end_step()
-                self._controller.go_on()
+                self._controller.continue_or_exit()
 
     def epochs(self, total: int) -> Iterator[int]:
-        """Like `range(total)`, from the epoch in which the run stands."""
-        self._epochs = total
+        """Yield the epochs that are left, counted from 0, and save a last checkpoint after them.
+
+        Call `batches` once in each epoch. Leaving by `break` saves no last checkpoint.
+
+        At a resume within an epoch, the code before `batches` runs again. What it does to the
+        objects is then undone, and its calls of `log`, `score` and `save` are ignored.
+
+        Args:
+            total: The number of epochs in the whole run, including those of earlier attempts.
+        """
+        self._total_epochs = total
         with self._running(None):
-            while self._position.epoch < total:
-                self._begin_epoch()
-                yield self._position.epoch
+            while self._state.position.epoch < total:
+                self._resume.begin_epoch()
+                yield self._state.position.epoch
                 self._end_epoch()
 
     def batches(self, loader: Iterable[Item]) -> Iterator[Item]:
-        """What is left of this epoch's batches. Each is a step."""
-        if not self._is_running or self._loader is not None:
-            raise RuntimeError("call loop.batches() once in each turn of `loop.epochs(n)`")
-        if self._repeated_top:
-            self._undo_top(self._repeated_top)
-        elif self._controller.end_between_steps():
-            self._save()
-        self._loader, is_resumed, self._is_resumed = loader, self._is_resumed, False
-        if self._rescue and loaders.is_stateful(loader):
-            warn("a survivor cannot save the other ranks' stateful loaders; replicated=True is off")
-            self._controller.alarm.duties.remove(self._rescue.save)
-            self._rescue = None
-        batches = self._position.batches(loader, self.beat, is_resumed, self._peers.size)
-        if is_resumed:
-            self._persistent.start(self._started_before)
-        with closing(batches):
+        """Yield the batches that are left of this epoch. Each batch is one step.
+
+        Args:
+            loader: Any iterable, with the same number of batches on every rank. `set_epoch` is
+                called on it, its dataset and its samplers, where they have it. At a resume the
+                epoch's earlier batches are read again and dropped, unless the loader has
+                `state_dict` and `load_state_dict`.
+
+        Raises:
+            RuntimeError: It is called outside `epochs`, or twice in one epoch.
+        """
+        self._begin_batches(loader)
+        with closing(self._resume.open_loader(loader)) as batches:
             for batch in batches:
-                self._inspect(batch)
-                if length := self._position.length:
-                    left = (self._epochs - self._position.epoch) * length - self._position.taken
-                    self._controller.expect(self.step + 1 + left)
-                self._controller.begin_step(self.step + 1)
+                self._begin_batch(batch)
                 yield batch
                 self._end_step()
-                if self._controller.must_stop and loaders.has_stateful_workers(loader):
-                    for unused in islice(batches, 1):  # it is ready, and the resume's only check
-                        self._next_batch.record(self.step, unused)
-                self._controller.go_on()
-        self._controller.heartbeat.enter(Phase.FIRST_STEP)  # whatever ends an epoch may take long
+                if self._controller.must_stop:
+                    self._resume.before_stop(self.step, batches)
+                self._controller.continue_or_exit()
+        # An epoch's end may take long, so it gets the first step's longer hang limit.
+        self._controller.heartbeat.enter(Phase.FIRST_STEP)
 
     def log(self, **metrics: SupportsFloat) -> None:
-        """Record rank 0's values under the current step."""
-        if not self._repeated_top:
+        """Record metrics under the current step, for `hpcseq status` and `metrics.jsonl`.
+
+        Args:
+            **metrics: Numbers, or tensors of one element. Only rank 0's are recorded, and they are
+                not averaged over the ranks. The names `step` and `time` are taken, and ignored.
+        """
+        if not self._resume.is_repeating_top:
             self._controller.log(metrics)
 
     def score(self, value: SupportsFloat) -> None:
-        """Rate the current step. The checkpoint with rank 0's lowest score is kept."""
-        if (score := float(value)) < self._controller.best[0] and not self._repeated_top:
-            self._controller.best = (score, self.step)
+        """Rate the current step. A step with a new best score is saved, and kept until the next.
+
+        Args:
+            value: The score. LOWER is better, so negate an accuracy. Only rank 0's counts, and the
+                other ranks need not call this.
+        """
+        score = float(value)
+        if score < self._controller.best.score and not self._resume.is_repeating_top:
+            self._controller.best = Best(score, self.step)
             if self._peers.rank == 0:
                 self._controller.request_save()
 
     def save(self) -> None:
-        """Ask for a checkpoint at the end of the current step, or else before the next."""
-        if not self._repeated_top:
+        """Ask for a checkpoint at the end of this step, or between steps before the next one.
+
+        It returns at once, and one rank's call is enough. If that is not rank 0, the checkpoint may
+        come up to 16 steps later.
+        """
+        if not self._resume.is_repeating_top:
             self._controller.request_save()
 
     def beat(self) -> None:
-        """Give a sign of life during long work, such as validation."""
-        self._controller.heartbeat.beats += 1
+        """Send a heartbeat, so that long work such as validation is not taken for a hang."""
+        self._controller.heartbeat.beat()
 
     def note(self, text: str) -> None:
-        """Say what this rank is working on, for `hpcseq why` to show if it dies."""
+        """Say what this rank is working on, for `hpcseq why` to show if the rank dies.
+
+        Args:
+            text: It replaces the previous note, and is cut to 1,000 bytes.
+        """
         self._controller.heartbeat.set_note(text)
 
     @contextmanager
     def publish(self, name: str) -> Iterator[Path]:
-        """A path to write to, which then appears whole in the run's folder under `name`.
+        """Give a path to write a file or folder to, and then move it into the run's folder.
 
-        If several ranks publish the same name, rank 0's file is the one that stays.
+            with loop.publish("model.pt") as path:
+                torch.save(model.state_dict(), path)
+
+        The move is atomic, so a crash leaves no half-written file. Any ranks may call this. If
+        several publish one name, rank 0's file stays, and a folder gets the files of all.
+
+        Args:
+            name: The path inside the run's folder. With no run, it is written to directly.
+
+        Raises:
+            ValueError: The name is that of one of hpcseq's own files.
         """
         if name in OWN_NAMES:
             raise ValueError(f"{name} is one of the run's own files; publish under another name")
-        if run := context.run():
-            publisher = Publisher(context.staging_dir(run), self._peers.rank)
-            with publisher.draft(name) as draft:
-                yield draft
-                if not (self._repeated_top and files.exists(run.dir / name)):
-                    unwritable.retry(lambda: publisher.publish(draft, run.dir / name))
-        else:
+        run = context.run()
+        if not run:
             yield Path(name)
+            return
+        publisher = Publisher(context.staging_dir(run), self._peers.rank)
+        with publisher.draft(name) as draft:
+            yield draft
+            if not (self._resume.is_repeating_top and files.exists(run.dir / name)):
+                unwritable.retry(lambda: publisher.publish(draft, run.dir / name))
+
+    def _restore(self, checkpoint: Path) -> None:
+        saved = self._resume.restore(checkpoint, self.step)
+        self._controller.best = saved.best
+        if self._controller.progress.ends_before(self.step):  # rank 0 died before it wrote them
+            self._controller.log(saved.metrics)
 
     @contextmanager
-    def _running(self, total: int | None) -> Iterator[None]:
-        if self._keeps_randomness and context.run():
-            self._persistent.find()
-        if self._is_resumed and self._peers.rank == 0 and self._peers.size > 2:
-            exactness.check_ddp()
-        position = self._position
-        self._persistent.start(
-            position.started_at_top if position.is_within_epoch else self._started_before
-        )
-        if self._random_state:
-            generators.restore(self._random_state)
-            self._random_state = None
-        self._controller.start(total)
+    def _running(self, total_steps: int | None) -> Iterator[None]:
+        """Surround the whole loop, and save the last checkpoint if it runs to its end."""
+        self._resume.begin_loop()
+        self._controller.start(total_steps)
         self._is_running = True
         try:
-            with self._accumulation.watch():
+            with self._state.accumulation.watch():
                 yield
-            self._controller.save(self._write, is_last=True)
+            self._controller.save(self._writer, is_last=True)
         finally:
             self._is_running = False
             self._controller.finish()
 
-    def _begin_epoch(self) -> None:
-        position = self._position
-        if self._is_resumed and position.is_within_epoch:
-            self._repeated_top = _RepeatedTop(generators.capture(), self._digest_objects())
-            generators.restore(position.random_at_top)
-            atexit.register(self._report_left_top)
-        else:
-            position.random_at_top = generators.capture()
-            position.started_at_top = self._persistent.started()
-
-    def _undo_top(self, top: _RepeatedTop) -> None:
-        """The checkpoint holds what the top of this epoch did, so it must not count twice."""
-        assert self._checkpoint
-        self._repeated_top = None
-        atexit.unregister(self._report_left_top)
-        if not self._position.random_at_top and generators.capture() != top.random:
-            exactness.report(exactness.TOP_NOT_SAVED)
-        if self._peers.any(self._digest_objects() != top.objects_digest):
-            loading.load(self._objects, self._checkpoint, self._peers)
-        generators.restore(top.random)
-
-    def _report_left_top(self) -> None:
-        """At exit, since a generator cannot tell a `break` from an exception."""
-        if not hasattr(sys, "last_value"):
-            exactness.report(exactness.TOP_LEFT_EARLY)
-
-    def _digest_objects(self) -> int:
-        return digest(list(map(state.of, self._objects.values())))
-
-    def _end_epoch(self) -> None:
-        if self._repeated_top:
-            exactness.report(exactness.TOP_LEFT_EARLY)
-            self._undo_top(self._repeated_top)
-        self._accumulation.end_epoch()
-        self._position.next_epoch(self._loader)
-        self._loader = None
-        if self._controller.end_between_steps():
+    def _begin_batches(self, loader: object) -> None:
+        if not self._is_running or self._state.loader is not None:
+            raise RuntimeError("call loop.batches() once in each turn of `loop.epochs(n)`")
+        if self._resume.is_repeating_top:
+            self._resume.undo_top()
+        elif self._controller.end_between_steps():
             self._save()
+        self._state.loader = loader
+        if self._just_in_time and loaders.is_stateful(loader):
+            self._just_in_time.disarm("a survivor cannot save the other ranks' stateful loaders")
+            self._just_in_time = None
 
-    def _inspect(self, batch: object) -> None:
-        """Before a batch's step, do what this and later resumes need."""
-        if self._checkpoint and self.step + 1 == self._first_step:
-            self._next_batch.check(self.step, batch)
-        elif self._is_just_saved:
-            self._next_batch.record(self.step, batch)
-        self._is_just_saved = False
-        if (position := self._position).taken == 1:
-            self._next_batch.check_first(self.step, position.epoch, batch, position.first_batches)
-        duties = self._controller.alarm.duties
-        if (
-            self._rescue
-            and self._rescue.save in duties
-            and self._position.needs_draws(self._loader)
-        ):
-            warn("the loader shares a random generator with the steps; replicated=True is off")
-            duties.remove(self._rescue.save)
-
-    def _save(self) -> None:
-        self._controller.save(self._write)
-        self._is_just_saved = True
+    def _begin_batch(self, batch: object) -> None:
+        position, just_in_time = self._state.position, self._just_in_time
+        self._resume.check_batch(self.step, batch)
+        if just_in_time and just_in_time.is_armed and position.needs_draws(self._state.loader):
+            # Other ranks may not see this, so this one must keep making `end_step`'s collectives.
+            just_in_time.disarm("the loader shares a random generator with the steps")
+        if position.length:
+            later_steps = (self._total_epochs - position.epoch) * position.length - position.taken
+            self._controller.progress.set_total(self.step + 1 + later_steps)
+        self._controller.begin_step(self.step + 1)
 
     def _end_step(self) -> None:
-        self._accumulation.end_step()
-        if self._rescue:
-            self._rescue.mark()
+        self._state.accumulation.end_step()
+        if self._just_in_time:
+            self._just_in_time.end_step()
         if self.step == self._first_step and context.run():
-            self._writer.prepare()
+            self._writer.reserve_memory()
         if self._controller.end_step():
             self._save()
 
-    def _own_state(self) -> dict[str, Any]:
-        random = generators.capture() if self._keeps_randomness else None
-        position = self._position.without_draws(self._loader)
-        return {"random": random, "position": position, "started": self._persistent.started()}
+    def _end_epoch(self) -> None:
+        self._resume.end_epoch()
+        self._state.accumulation.end_epoch()
+        self._state.position.next_epoch(self._state.loader)
+        self._state.loader = None
+        if self._controller.end_between_steps():
+            self._save()
 
-    def _write(self, folder: Path) -> Remainder:
-        position = deepcopy(vars(self._position))
-        if loaders.is_stateful(self._loader):
-            position["loader_state"] = deepcopy(self._loader.state_dict())
-        mine = self._own_state() | {"position": position}
-        mine["is_accumulating"] = self._accumulation.is_under_way
-        own = {"ranks": self._peers.gather(mine), "best": self._controller.best, "metrics": {}}
-        return self._writer.begin(folder, own)
+    def _save(self) -> None:
+        self._controller.save(self._writer)
+        self._resume.mark_saved()
 
-    def _restore(self, folder: Path) -> None:
-        files.refresh(folder)  # rank 0 chose it, maybe on another host
-        loading.load(self._objects, folder, self._peers)
-        own = state.read(folder / LOOP_FILE)
-        self._controller.best = own["best"]
-        self._controller.mend_metrics(own["metrics"])
-        ranks, rank, size = own["ranks"], self._peers.rank, self._peers.size
-        if rank < len(ranks):
-            self._random_state = ranks[rank]["random"]
-        self._position = position = Position(**ranks[rank % len(ranks)]["position"])
-        self._started_before = ranks[rank % len(ranks)].get("started", [])
-        self._is_resumed = True
-        if len(ranks) != size:
-            position.loader_state, position.digests, position.draws = None, {}, {}
-            self._next_batch = exactness.NextBatch(None)
-        if rank == 0:
-            exactness.check_checkpoint(ranks, size)
+
+def _check_arguments(objects: Objects, replicated: bool) -> None:
+    for name, item in objects.items():
+        if not hasattr(item, "state_dict"):
+            raise TypeError(f"{name} is no option of Loop, and has no state_dict; give it one")
+    if replicated and not optimizers(objects):
+        raise ValueError("replicated=True must see the updates; give the Loop the optimiser too")

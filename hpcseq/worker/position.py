@@ -1,6 +1,6 @@
 """Where a rank stands in its data, and getting back there by reading the same batches again."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
-from hpcseq.worker import exactness, loaders, randomness
+from hpcseq.worker import context, exactness, loaders, randomness
 from hpcseq.worker.digest import digest
 
 Item = TypeVar("Item")
@@ -41,16 +41,14 @@ class Position:
         return bool(self.taken or self.random_at_top)
 
     def batches(
-        self, loader: Iterable[Item], beat: Callable[[], None], is_resumed: bool, ranks: int
+        self, loader: Iterable[Item], is_resumed: bool, ranks: int
     ) -> Generator[Item, None, None]:
         """Open the loader, and return the rest of this epoch."""
         for part in loaders.parts(loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(self.epoch)
         room = MAX_DRAWS_BYTES // ranks
-        return self._count(
-            self._resume(loader, beat, room) if is_resumed else self._open(loader, room)
-        )
+        return self._count(self._resume(loader, room) if is_resumed else self._open(loader, room))
 
     def next_epoch(self, loader: object) -> None:
         self.epoch, self.taken, self.loader_state = self.epoch + 1, 0, None
@@ -103,20 +101,20 @@ class Position:
                 self.digests[number] = digest(batch)
             yield batch
 
-    def _resume(self, loader: Any, beat: Callable[[], None], room: int) -> Iterator[Any]:
+    def _resume(self, loader: Any, room: int) -> Iterator[Any]:
         now = randomness.capture()
         if self.loader_state is not None:
             loader.load_state_dict(self.loader_state)
             batches: Iterator[Any] = iter(loader)
         elif self.taken:
-            batches = self._replay(loader, beat, room)
+            batches = self._replay(loader, room)
         else:
             self._rewind(loader, now)
             return self._open(loader, room)
         randomness.restore(now)
         return batches
 
-    def _replay(self, loader: Any, beat: Callable[[], None], room: int) -> Iterator[Any]:
+    def _replay(self, loader: Any, room: int) -> Iterator[Any]:
         """Read the epoch's earlier batches again, which also restores the workers' randomness."""
         digests, draws = self.digests, self.draws
         self._rewind(loader, self.random)
@@ -127,7 +125,7 @@ class Position:
             if draws and number in draws:
                 randomness.restore(msgspec.msgpack.decode(draws[number]))
             next(batches, None)
-            beat()
+            context.heartbeat().beat()
         if draws is None:
             exactness.report(exactness.SHARED_GENERATOR)
         elif differing := [n for n in digests if self.digests.get(n) != digests[n]]:

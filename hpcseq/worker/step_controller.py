@@ -1,35 +1,46 @@
-"""What happens between two steps of any training loop: heartbeat, metrics, saving, stopping."""
+"""What happens between two steps of any training loop: heartbeat, metrics, saving and stopping.
 
-import math
+`Loop` and the callbacks for Lightning and Hugging Face all drive a `StepController` like this:
+
+    controller.start(total)
+    for step in ...:
+        controller.begin_step(step)
+        ...
+        if controller.end_step():
+            controller.save(writer)
+        controller.continue_or_exit()
+    controller.save(writer, is_last=True)
+    controller.finish()
+"""
+
 import os
 import signal
 import sys
 import time
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from msgspec.structs import replace
-
 from hpcseq.ipc.heartbeat import Phase
-from hpcseq.runs import unwritable
 from hpcseq.runs.folder import RunFolder
-from hpcseq.runs.metrics import MetricsWriter
-from hpcseq.runs.records import Pace
 from hpcseq.worker import context, nccl
-from hpcseq.worker.checkpoint.saver import Saver, Write, survives
-from hpcseq.worker.emergency_save import Alarm
+from hpcseq.worker.checkpoint.saver import Saver, SaveRequest, Writer
+from hpcseq.worker.emergency_save import EmergencySave
 from hpcseq.worker.peers import Peers
-from hpcseq.worker.step_sync import StepSync
+from hpcseq.worker.progress import NO_BEST, ProgressLog
 
-NO_BEST = (math.inf, 0)  # the lowest score, and its step
-_LAST_SAVE_PAUSES_S = (1, 2, 4)  # between tries, for a file server that is away for a moment
+_SYNC_EVERY_S = 1
+_MAX_STEPS_BETWEEN_SYNCS = 16
+_WARM_UP_STEPS = 32  # at an attempt's start, when steps say little of how long later ones take
 
 
-def newest_checkpoint() -> Path | None:
-    """The sound checkpoint to resume from. Any number of ranks may ask, and need not have met."""
-    if not (run := context.run()):
+def find_resume_checkpoint() -> Path | None:
+    """Return the newest valid checkpoint. On rank 0, also set aside newer ones that are damaged.
+
+    It is no collective: any ranks may call it, even before they have joined.
+    """
+    run = context.run()
+    if not run:
         return None
     if int(os.environ.get("RANK", 0)) == 0:
         step = run.checkpoints.prepare_resume(context.staging_dir(run))
@@ -40,149 +51,114 @@ def newest_checkpoint() -> Path | None:
 
 
 class StepController:
-    """Every rank makes the same calls."""
+    """Has all ranks save and stop at the same step. They must make the same calls, in order."""
 
-    _is_taken = False
+    _is_taken = False  # whether this process has made one for its run
 
     def __init__(self, peers: Peers, step: int, takes_requests: bool = False) -> None:
-        """With `takes_requests`, rank 0 may `request_save` in any step, at a small cost to each."""
-        self.peers, self.heartbeat, self.alarm = peers, context.heartbeat(), Alarm()
-        self.step = self.heartbeat.step = self._saved_step = step
+        """Start at `step`, which is that of the checkpoint that was loaded, or 0.
+
+        With `takes_requests`, a `request_save` on rank 0 takes effect in the same step. That costs
+        a one-byte broadcast in each step.
+        """
+        run = context.run()
+        self.peers = peers
+        self.heartbeat = context.heartbeat()
+        self.emergency_save = EmergencySave()
+        self.step = self.heartbeat.step = step
         self.best = NO_BEST
-        self._sync, self._run = StepSync(peers), context.run()
-        self._takes_requests = takes_requests and self._run is not None
-        self._wants_save = self._has_changed = False
-        self._saver = Saver(self._run, peers) if self._run else None
+        self.must_stop = False  # as the ranks have agreed
+        self._sync = StepSync(peers)
+        self._takes_requests = takes_requests and run is not None
+        self._wants_save = False
+        self._is_in_step = False
+        self._previous_sigterm_handler: Any = None
+        if run:
+            self._check_start(run)
+        self.progress = ProgressLog(run, peers.rank, step)
+        self._saver = Saver(run, peers, self.progress, step) if run else None
         if self._saver:
-            self.alarm.duties.append(self._saver.finish)
-        self._logged: dict[str, float] = {}
-        self._is_in_step = self.must_stop = False
-        self._other_handler: Any = None
-        self._metrics = None
-        if self._run:
-            self._check_start(self._run)
-        if self._run and peers.rank == 0:
-            staging = context.staging_dir(self._run)
-            self._metrics = unwritable.retry(
-                partial(MetricsWriter, self._run.metrics_file, staging, step)
-            )
-            if step:
-                print(f"hpcseq: resuming from step {step}", flush=True)
+            self.emergency_save.tasks.append(self._saver.wait)
+        if run and step and peers.rank == 0:
+            print(f"hpcseq: resuming from step {step}", flush=True)
 
     def start(self, total: int | None) -> None:
-        self._pace = Pace(total, self.step, time.time(), self.step)
-        self._stepping_since = time.monotonic()
-        self._record(self._pace)
+        """Begin the loop. Until `finish`, SIGTERM asks for a stop at the end of a step."""
+        self.progress.start_clock(self.step, total)
         # Slurm's SIGTERM reaches this process directly.
-        self._other_handler = signal.signal(signal.SIGTERM, self._note_stop)
+        self._previous_sigterm_handler = signal.signal(signal.SIGTERM, self._on_sigterm)
         self.heartbeat.enter(Phase.FIRST_STEP)
-
-    def expect(self, total: int) -> None:
-        """Give the number of steps in the whole run, if it was not known at the start."""
-        if self._pace.total != total:
-            self._pace.total = total
-            self._record(self._pace)
-
-    def pace_so_far(self) -> Pace:
-        seconds = self._pace.seconds + time.monotonic() - self._stepping_since
-        return replace(self._pace, step=self.step, seconds=seconds)
-
-    def finish(self) -> None:
-        self.heartbeat.enter(Phase.FINISHING)
-        signal.signal(signal.SIGTERM, self._other_handler or signal.SIG_DFL)
-        self._write_metrics()
 
     def begin_step(self, step: int) -> None:
         self.step = self.heartbeat.step = step
         self._is_in_step = True
 
     def end_step(self) -> bool:
-        """Agree on what follows. True asks for a `save`; either way, `go_on` comes next."""
+        """Write the step's metrics, and agree on what follows. If it returns True, call `save`."""
         self._write_metrics()
+        self._sync.count_step()
         is_planned = self._saver is not None and self._saver.is_planned(self.step)
-        if not (self._sync.end_step() or is_planned or self._is_vote_requested()):
+        if not (self._sync.is_due() or is_planned or self._broadcast_request()):
             return False
-        is_due = self._saver is not None and (self._saver.is_due(self.step) or self._wants_save)
-        self.must_stop, is_due = self._sync.vote(self.heartbeat.stop, is_due)
-        return self.must_stop or is_due
+        wants_save = False
+        if self._saver:
+            self._saver.poll()
+            wants_save = self._saver.is_due(self.step) or self._wants_save
+        self.must_stop, must_save = self._sync.agree(self.heartbeat.stop, wants_save)
+        return self.must_stop or must_save
 
     def end_between_steps(self) -> bool:
         """Agree on whether to `save`, after code outside the steps, such as an epoch's end."""
-        self.note_change()
+        self.mark_changed()
         return self.peers.any(self._wants_save)
 
-    def note_change(self) -> None:
-        """Say that a checkpoint of the current step, if there is one, is out of date."""
-        self._has_changed = self.step > 0
+    def save(self, writer: Writer, is_last: bool = False) -> None:
+        """Save the current step, if there is a run folder. See `Saver.save` for failures."""
+        self._wants_save = False
+        if not self._saver:
+            return
+        nccl.check_not_aborted()
+        self.heartbeat.enter(Phase.SAVING)
+        pace = self.progress.pause_clock(self.step)
+        self.best = self.peers.broadcast(self.best)
+        request = SaveRequest(self.step, self.best, pace, is_last, is_stopping=self.must_stop)
+        self._saver.save(writer, request)
+        self.progress.resume_clock()
 
-    def request_save(self) -> None:
-        """Ask for a checkpoint: rank 0 at the end of this step, any other at the next vote."""
-        self._wants_save = True
-
-    def go_on(self) -> None:
+    def continue_or_exit(self) -> None:
+        """Exit with SIGTERM's status if the ranks have agreed to stop, or else send a heartbeat."""
         if self.must_stop:
             sys.exit(128 + signal.SIGTERM)
         self.heartbeat.enter(Phase.STEPPING)
 
+    def finish(self) -> None:
+        """End the loop, and give SIGTERM back to its previous handler."""
+        self.heartbeat.enter(Phase.FINISHING)
+        signal.signal(signal.SIGTERM, self._previous_sigterm_handler or signal.SIG_DFL)
+        self._write_metrics()
+
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
-        if self._run:
-            self._logged |= {
-                name: _number(metrics[name]) for name in metrics if name not in ("step", "time")
-            }
-            if not self._is_in_step:
-                self._write_metrics()
+        """Record metrics under the current step: at its end, or at once if it has ended."""
+        self.progress.add_metrics(metrics)
+        if not self._is_in_step:
+            self._write_metrics()
 
-    def unwritten_metrics(self) -> dict[str, float]:
-        return dict(self._logged)
+    def request_save(self) -> None:
+        """Ask for a checkpoint: on rank 0 at the end of this step, on another at the next sync."""
+        self._wants_save = True
 
-    def save(self, write: Write, is_last: bool = False) -> None:
-        """Have every rank `write` its part into a folder, and make that this step's checkpoint.
+    def mark_changed(self) -> None:
+        """Say that the state has changed since the step's end, so its checkpoint is out of date."""
+        if self._saver and self.step > 0:
+            self._saver.mark_outdated()
 
-        If the last one fails, the program goes on, since it may yet save its result elsewhere. The
-        keeper then fails the run for its `cannot_save` warning.
-        """
-        self._wants_save = False
-        if not (self._run and (saver := self._saver)):
-            return
-        nccl.check_not_aborted()
-        self.heartbeat.enter(Phase.SAVING)
-        self._pace = pace = self.pace_so_far()
-        at_once = is_last or self.must_stop
+    def confirm_save(self) -> bool:
+        """Wait for the latest save, and return False if it failed on some rank. A collective."""
+        return self._saver is None or self._saver.confirm()
 
-        def record() -> None:
-            assert self._metrics
-            self._metrics.sync()
-            self._record(pace)
-
-        self.best = self.peers.broadcast(self.best)
-        replaces = self.step == self._saved_step
-        is_saved = replaces and not (saver.has_failed() or self._has_changed)
-        for pause_s in (0, *_LAST_SAVE_PAUSES_S) if is_last else (0,):
-            if not is_saved:
-                time.sleep(pause_s)
-                is_saved = saver.save(self.step, self.best[1], write, record, at_once, replaces)
-        if is_saved:
-            self._saved_step, self._has_changed = self.step, False
-        elif is_last and self.peers.broadcast(not _keeper_knows_of_failed_save(self._run)):
-            raise OSError(saver.failure or "could not write the last checkpoint")
-        self._stepping_since = time.monotonic()
-
-    def has_failed_to_save(self) -> bool:
-        """Whether the latest try at a checkpoint failed."""
-        return self._saver is not None and self._saver.has_failed()
-
-    def mend_metrics(self, row: Mapping[str, float]) -> None:
-        """Log the resumed step's values, if rank 0 died before it could."""
-        if self._metrics and self._metrics.last_step < self.step:
-            self.log(row)
-
-    def _is_vote_requested(self) -> bool:
-        """Rank 0 tells the others, who cannot know whether it has scored this step."""
+    def _broadcast_request(self) -> bool:
+        """Return whether rank 0 wants a checkpoint. The others cannot know that it has scored."""
         return self._takes_requests and self.peers.broadcast_flag(self._wants_save)
-
-    def _record(self, pace: Pace) -> None:
-        if self._run and self.peers.rank == 0 and (attempt := context.attempt()):
-            self._run.save_pace(attempt, pace)
 
     def _check_start(self, run: RunFolder) -> None:
         if StepController._is_taken:
@@ -198,21 +174,42 @@ class StepController:
                 "have the trainer resume from callback.last_checkpoint()"
             )
 
-    def _note_stop(self, *_: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         self.heartbeat.stop = True
 
     def _write_metrics(self) -> None:
         self._is_in_step = False
-        logged, self._logged = self._logged, {}
-        if self._run and (writer := self._metrics) and logged:
-            what = f"the metrics of step {self.step}"
-            survives(self._run, lambda: writer.write(self.step, logged), what)
+        self.progress.write_metrics(self.step)
 
 
-def _keeper_knows_of_failed_save(run: RunFolder) -> bool:
-    """False with no keeper, or if the disk had no room even for the warning."""
-    return bool(attempt := context.attempt()) and run.warnings.has(attempt, "cannot_save")
+class StepSync:
+    """The all-reduce by which the ranks agree to stop or to save.
 
+    It takes a few milliseconds, so short steps share one: it comes about once a second. The ranks'
+    clocks differ, so each sync also settles the step of the next.
+    """
 
-def _number(value: Any) -> float:
-    return float(value.item() if hasattr(value, "item") else value)
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._steps = 0  # of this attempt
+        self._synced_at = time.monotonic()
+        self._synced_step = 0
+        self._next_step = 0
+
+    def count_step(self) -> None:
+        self._steps += 1
+
+    def is_due(self) -> bool:
+        return self._steps >= self._next_step
+
+    def agree(self, wants_stop: bool, wants_save: bool) -> tuple[bool, bool]:
+        """Return whether any rank wants to stop, and whether any wants to save."""
+        now, gap = time.monotonic(), 1
+        if self._steps > _WARM_UP_STEPS and self._peers.size > 1:
+            steps_per_s = (self._steps - self._synced_step) / (now - self._synced_at)
+            gap = min(int(_SYNC_EVERY_S * steps_per_s), _MAX_STEPS_BETWEEN_SYNCS)
+        # The highest of the negated gaps is the smallest gap that any rank asks for.
+        stop, save, negated_gap = self._peers.all_reduce_max(wants_stop, wants_save, -gap)
+        self._synced_at, self._synced_step = now, self._steps
+        self._next_step = self._steps - negated_gap
+        return bool(stop), bool(save)

@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 import hpcseq
 from hpcseq.worker.checkpoint import loading, state, writer
+from hpcseq.worker.checkpoint.loop_state import LoopState
 from hpcseq.worker.peers import Peers
+from hpcseq.worker.progress import NO_BEST
 
 hpcseq.join()
 peers = Peers()
@@ -98,9 +100,9 @@ def step(model, optimizer, counter=None, gathered=None):
     return tree_map_only(torch.Tensor, lambda t: getattr(t, "_local_tensor", t).tolist(), states)
 
 
-def begin(objects, folder):
+def stage_save(objects, folder):
     folder.mkdir(exist_ok=True)
-    return writer.Writer(objects, peers).begin(folder, {})
+    return writer.LoopWriter(objects, LoopState(objects), peers).stage(folder, NO_BEST)
 
 
 # Of the uneven stages, only the first has less than 600 bytes.
@@ -109,9 +111,9 @@ for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (600, "-in-the-background
     for name, build in LAYOUTS.items():
         first, resumed, folder = build(), build(), Path(name + suffix)
         step(**first)
-        remainder = begin(first, folder)
+        staged = stage_save(first, folder)
         expected = step(**first) if suffix else None
-        remainder.write()
+        staged.write()
         expected = expected or step(**first)
         dist.barrier()
         loading.load(resumed, folder, peers)
@@ -120,4 +122,4 @@ for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (600, "-in-the-background
     # If one rank cannot write its part, rank 0 must not commit the rest.
     full = mock.Mock(side_effect=OSError(errno.ENOSPC, "")) if rank == 2 else state.write
     with mock.patch.object(state, "write", full), pytest.raises(OSError, match="No space"):
-        begin(LAYOUTS["stages"](), Path("full" + suffix)).write()
+        stage_save(LAYOUTS["stages"](), Path("full" + suffix)).write()

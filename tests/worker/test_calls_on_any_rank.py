@@ -10,7 +10,7 @@ from hpcseq.runs.checkpoints import Checkpoints
 from hpcseq.worker.publishing import Publisher
 from tests.harness import python
 
-# Steps this short share their votes, so no vote is due at any of these calls.
+# Steps this short share a step sync, so none is due at any of these calls.
 CALLS = """
 import torch.distributed as dist, hpcseq
 

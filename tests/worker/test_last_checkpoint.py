@@ -12,17 +12,17 @@ import hpcseq
 from hpcseq.runs import files
 from hpcseq.runs.checkpoints import Checkpoints
 from hpcseq.runs.folder import RunFolder
-from hpcseq.worker import step_controller
-from hpcseq.worker.checkpoint.writer import Writer
+from hpcseq.worker.checkpoint import saver
+from hpcseq.worker.checkpoint.writer import StagedState
 from tests.harness import REPOSITORY, python, until
 from tests.worker.loop_parts import EPOCHS, NEVER, PROCESSES, STEPS, Fault, Parts, result
 
 # While the file `full` exists, no checkpoint fits, though a small file does.
 FILLING = """
 import os, resource, torch, faults, hpcseq
-from hpcseq.worker import step_controller
+from hpcseq.worker.checkpoint import saver
 
-step_controller._LAST_SAVE_PAUSES_S = (0,)
+saver._LAST_SAVE_PAUSES_S = (0,)
 
 def follow_the_disk():
     limit = 10_000 if os.path.exists("full") else resource.RLIM_INFINITY
@@ -88,9 +88,9 @@ def test_a_fault_while_a_checkpoint_is_replaced_leaves_one(
 
 
 def finish_during_an_outage(folder):
-    os.environ["HPCSEQ_RUN_DIR"], step_controller._LAST_SAVE_PAUSES_S = str(folder), (0, 0)
+    os.environ["HPCSEQ_RUN_DIR"], saver._LAST_SAVE_PAUSES_S = str(folder), (0, 0)
     outage = [OSError(errno.EIO, "")] * 2 + [mock.DEFAULT]
-    with mock.patch.object(Writer, "_write_first", side_effect=outage):
+    with mock.patch.object(StagedState, "_write_files_of_rank_0", side_effect=outage):
         list(hpcseq.Loop().steps(1))
 
 
@@ -113,14 +113,14 @@ def test_the_last_checkpoint_holds_the_last_epochs_end():
 FULL_AFTER_STEP_15 = """
 import errno, runpy, sys
 from hpcseq.runs import files
-from hpcseq.worker import step_controller
+from hpcseq.worker.checkpoint import saver
 
 def sync(path, sync=files.sync):
     if path.parent.name.isdecimal() and path.name == "format.txt" and int(path.parent.name) > 15:
         raise OSError(errno.ENOSPC, "No space left on device")
     sync(path)
 
-files.sync, step_controller._LAST_SAVE_PAUSES_S = sync, (0,)
+files.sync, saver._LAST_SAVE_PAUSES_S = sync, (0,)
 runpy.run_path(sys.argv[1])
 """
 

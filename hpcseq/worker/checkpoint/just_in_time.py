@@ -1,9 +1,15 @@
-"""The just-in-time checkpoint: when a rank dies, one survivor saves the last finished step."""
+"""The just-in-time checkpoint: when a rank dies, one survivor saves the last finished step.
+
+While training, each rank takes a `StepSnapshot` at the end of every step. It also keeps a
+`StepRecord` of what it alone has in shared memory, where that outlives it (`ipc/rank_state.py`).
+
+In an emergency save, each rank publishes its records, or its keeper does if it is dead. The first
+survivor whose snapshot is still valid combines its own weights with those records.
+"""
 
 import shutil
 import threading
 import time
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,263 +21,319 @@ import torch
 from hpcseq.ipc import rank_state
 from hpcseq.ipc.heartbeat import SharedMemoryFolder
 from hpcseq.ipc.rank_state import RankState
-from hpcseq.runs.checkpoints import LOOP_FILE, RankIndex
+from hpcseq.runs.checkpoints import RankIndex
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
 from hpcseq.worker.checkpoint import state
+from hpcseq.worker.checkpoint.loop_state import LoopFile, LoopState
 from hpcseq.worker.checkpoint.step_snapshot import SnapshotData, SnapshotOutdated, StepSnapshot
-from hpcseq.worker.step_controller import NO_BEST, StepController
+from hpcseq.worker.progress import NO_BEST, Best
+from hpcseq.worker.step_controller import StepController
 from hpcseq.worker.warnings import warn
 
-_UPDATE_S = 2  # for an update that is under way to reach the end of its step
-_KEEPSAKES_S, _POLL_S = 5, 0.002
-_OPTIONAL_KEEPSAKES_S = 0.5  # if the ranks seem alike, a lost node is not worth a long wait
-_COMPARE_EVERY = 100  # steps
+_UPDATE_WAIT_S = 2  # for an update that is under way to reach the end of its step
+_RECORDS_WAIT_S = 5  # for the other ranks' records
+_OPTIONAL_RECORDS_WAIT_S = 0.5  # if the ranks seem alike, a lost node is not worth a long wait
+_POLL_S = 0.002
+_COMPARE_EVERY_STEPS = 100
 _MAX_COPY_BYTES = rank_state.MAX_BYTES * 3 // 4
 
 
-class Moment(NamedTuple):
-    """A rank's own state, just before a step's update or at its end."""
+class StepRecord(NamedTuple):
+    """A rank's own state, either just before a step's update or at the step's end."""
 
     step: int
     is_end: bool
-    own: dict[str, Any]
-    best: tuple[float, int]
+    loop_state: dict[str, Any]  # see `LoopState.for_every_step`
+    best: Best
     snapshot: SnapshotData | None = None  # at an end; without its copy if that is too large
     metrics: dict[str, float] | None = None  # at an end, those that are not written yet
 
+    @property
+    def when(self) -> tuple[int, bool]:
+        """A key that orders records in time, and is equal for the same point on two ranks."""
+        return self.step, self.is_end
 
-class Unknown(Exception):
-    """Some rank's state at the step cannot be had. The message says why."""
+    @property
+    def position(self) -> Any:
+        return self.loop_state["position"]
+
+
+class RankStateLost(Exception):
+    """Some rank's state at the step cannot be recovered. The message says why."""
 
 
 class JustInTimeCheckpoint:
+    """Keeps a rank ready to save its last finished step. Making one adds it to the emergency save."""
+
     def __init__(
         self,
         run: RunFolder,
         shared: SharedMemoryFolder,
-        objects: Mapping[str, state.Stateful],
+        objects: state.Objects,
+        loop_state: LoopState,
         controller: StepController,
-        own_state: Callable[[], dict[str, Any]],
     ) -> None:
-        self._run, self._shared, self._controller, self._own_state = (
-            run,
-            shared,
-            controller,
-            own_state,
-        )
         if any(map(state.is_sharded, state.parameters_of(objects))):
             raise ValueError("sharded parameters are not replicated; drop replicated=True")
-        self._objects, self._rank_state = objects, RankState(shared.rank_state)
-        # Held while the boundary moves or is being saved, so that no update begins meanwhile.
-        self._gate = threading.Condition()
-        self._boundary: StepSnapshot | None = None
-        self._marked: Moment | None = None
+        self._run = run
+        self._shared = shared
+        self._objects = objects
+        self._loop_state = loop_state
+        self._controller = controller
+        self._peers = controller.peers
+        self._records = RankState(shared.rank_state)
+        # Held while the snapshot is replaced or saved, so that no update begins meanwhile.
+        self._lock = threading.Condition()
+        self._snapshot: StepSnapshot | None = None
+        self._end: StepRecord | None = None  # of the step that can be saved now, if any
         self._is_updating = False
-        self._updated_in: dict[int, int] = {}  # the step of each optimiser's last update
-        self._steps, self._has_differed, self._has_warned = 0, False, False
-        for item in optimizers(objects):
-            item.register_step_pre_hook(partial(self._before_update, id(item)))
+        self._updated_in: dict[int, int] = {}  # the step of each optimiser's last update, by `id`
+        self._steps = 0  # of this attempt
+        self._have_ranks_differed = False
+        self._has_warned = False
+        for optimizer in optimizers(objects):
+            optimizer.register_step_pre_hook(partial(self._before_update, id(optimizer)))
+        controller.emergency_save.tasks.insert(0, self.save)
 
-    def mark(self) -> None:
-        """A step has ended. Every rank calls it."""
-        # Checkpoints hold no gradients, so a step that leaves some to the next is not whole.
-        is_whole = not any(
-            self._updated_in.get(id(item)) != self._controller.step and _has_gradients(item)
-            for item in optimizers(self._objects)
+    @property
+    def is_armed(self) -> bool:
+        """Whether an emergency save would call `save`."""
+        return self.save in self._controller.emergency_save.tasks
+
+    def disarm(self, reason: str) -> None:
+        """Warn, and make no just-in-time checkpoint on this rank."""
+        warn(f"{reason}; replicated=True is off")
+        with suppress(ValueError):  # it is disarmed already, or saving
+            self._controller.emergency_save.tasks.remove(self.save)
+
+    # While training, on the main thread
+
+    def end_step(self) -> None:
+        """Take the step's snapshot. Every rank must call it, since some calls are collectives."""
+        step = self._controller.step
+        # Checkpoints hold no gradients, so a step that leaves some to the next cannot be saved.
+        can_be_saved = not any(
+            self._updated_in.get(id(optimizer)) != step and state.has_gradients(optimizer)
+            for optimizer in optimizers(self._objects)
         )
-        boundary = self._boundary
-        if is_whole or not boundary:
-            boundary = StepSnapshot(self._objects, boundary)
-        with self._gate:
-            self._boundary, self._is_updating = boundary, False
-            if is_whole:
-                self._marked, self._pace = (
-                    self._keep(boundary.data),
-                    self._controller.pace_so_far(),
-                )
-            self._gate.notify()
-        if self._steps % _COMPARE_EVERY == 0:
-            self._compare(boundary.data)
+        snapshot = self._snapshot
+        if can_be_saved or not snapshot:
+            snapshot = StepSnapshot(self._objects, snapshot)
+        with self._lock:
+            self._snapshot, self._is_updating = snapshot, False
+            if can_be_saved:
+                self._end = self._record(snapshot.data)
+                self._pace = self._controller.progress.pace_at(step)
+            self._lock.notify()
+        if self._steps % _COMPARE_EVERY_STEPS == 0:
+            self._compare_ranks(snapshot.data)
         self._steps += 1
 
-    def _compare(self, snapshot: SnapshotData) -> None:
-        """Learn whether the ranks are alike, for the day that one is lost with its keepsakes."""
-        peers, (watched, copied, _) = self._controller.peers, snapshot
-        highest = peers.all_reduce_max(watched, -watched, copied, -copied)
-        differ_in_watched, differ_in_copied = sum(highest[:2]) != 0, sum(highest[2:]) != 0
-        self._has_differed |= differ_in_watched or differ_in_copied
-        if differ_in_watched and peers.rank == 0 and not self._has_warned:
+    def _before_update(self, optimizer_id: int, *_: object) -> None:
+        self._updated_in[optimizer_id] = self._controller.step
+        if self._is_updating:
+            return
+        self._record(None)
+        if torch.cuda.is_initialized():  # under NCCL, this is where a survivor must get stuck
+            torch.cuda.current_stream().synchronize()
+        with self._lock:
+            self._end, self._is_updating = None, True
+
+    def _record(self, snapshot: SnapshotData | None) -> StepRecord:
+        """Put a record into shared memory: of the step's end if there is a `snapshot`."""
+        controller = self._controller
+        loop_state = self._loop_state.for_every_step()
+        record = StepRecord(controller.step, snapshot is not None, loop_state, controller.best)
+        if snapshot:
+            if len(snapshot.copy) > _MAX_COPY_BYTES:
+                snapshot = snapshot._replace(copy=b"")
+            metrics = controller.progress.unwritten_metrics()
+            record = record._replace(snapshot=snapshot, metrics=metrics)
+        self._records.add(msgspec.msgpack.encode(record))
+        return record
+
+    def _compare_ranks(self, snapshot: SnapshotData) -> None:
+        """Learn whether the ranks are alike, in case one is later lost along with its records."""
+        in_place, copy = snapshot.checksums
+        # With the negated values, one all-reduce gives both the highest and the lowest.
+        highest = self._peers.all_reduce_max(in_place, -in_place, copy, -copy)
+        differ_in_place, differ_in_copy = highest[0] != -highest[1], highest[2] != -highest[3]
+        self._have_ranks_differed |= differ_in_place or differ_in_copy
+        if differ_in_place and self._peers.rank == 0 and not self._has_warned:
             self._has_warned = True
             warn(
                 "the ranks differ in their weights or other large state, so no survivor can save "
                 "for the others; drop replicated=True"
             )
 
-    def _before_update(self, optimizer_id: int, *_: object) -> None:
-        self._updated_in[optimizer_id] = self._controller.step
-        if self._is_updating:
-            return
-        self._keep(None)
-        if torch.cuda.is_initialized():  # under NCCL, this is where a survivor must get stuck
-            torch.cuda.current_stream().synchronize()
-        with self._gate:
-            self._marked, self._is_updating = None, True
+    @property
+    def _ranks_seem_alike(self) -> bool:
+        return self._steps > 0 and not self._have_ranks_differed
 
-    def _keep(self, snapshot: SnapshotData | None) -> Moment:
-        controller = self._controller
-        moment = Moment(controller.step, snapshot is not None, self._own_state(), controller.best)
-        if snapshot:
-            if len(snapshot.copy) > _MAX_COPY_BYTES:
-                snapshot = snapshot._replace(copy=b"")
-            moment = moment._replace(snapshot=snapshot, metrics=controller.unwritten_metrics())
-        self._rank_state.add(msgspec.msgpack.encode(moment))
-        return moment
+    # In the emergency save
 
     def save(self) -> None:
-        """Needs neither the main thread nor a collective. The first rank to be able does it."""
-        staging, rank = context.staging_dir(self._run), self._controller.peers.rank
-        with self._gate:
-            self._gate.wait_for(lambda: not self._is_updating, _UPDATE_S)
-            rank_state.publish(self._shared.rank_state, staging, rank)
-            if (marked := self._marked) and marked.step > self._run.checkpoints.last_step():
-                try:
-                    self._save(marked, staging)
-                except SnapshotOutdated:
-                    warn(f"step {marked.step} is not saved: the weights have changed since its end")
-                except Unknown as reason:
-                    warn(f"step {marked.step} is not saved: {reason}")
-                except OSError as error:
-                    warn(f"could not save step {marked.step}: {error}")
+        """Save the last finished step, if this rank is the first that can, or warn why it cannot.
 
-    def _save(self, marked: Moment, staging: Path) -> None:
+        It needs neither the main thread nor a collective.
+        """
+        staging = context.staging_dir(self._run)
+        with self._lock:
+            self._lock.wait_for(lambda: not self._is_updating, _UPDATE_WAIT_S)
+            rank_state.publish(self._shared.rank_state, staging, self._peers.rank)
+            end = self._end
+            if not end or end.step <= self._run.checkpoints.last_step():
+                return
+            try:
+                self._claim_and_save(end, staging)
+            except SnapshotOutdated:
+                warn(f"step {end.step} is not saved: the weights have changed since its end")
+            except RankStateLost as reason:
+                warn(f"step {end.step} is not saved: {reason}")
+            except OSError as error:
+                warn(f"could not save step {end.step}: {error}")
+
+    def _claim_and_save(self, end: StepRecord, staging: Path) -> None:
+        assert self._snapshot
         claim, checkpoints = staging / "rescue", self._run.checkpoints
         try:
-            claim.mkdir()
+            claim.mkdir()  # atomic, so only one survivor gets it
         except FileExistsError:
             return
         try:
-            ranks = self._await_keepsakes(marked, staging)
-            moments, snapshots = self._moments(marked, ranks), self._snapshots(marked, ranks)
-            (draft := checkpoints.draft(marked.step, claim)).mkdir()
-            self._write_objects(snapshots, draft)
-            best, owns = self._best(moments[0].best, marked.step), [each.own for each in moments]
-            metrics = moments[0].metrics or {}
-            state.write({"ranks": owns, "best": best, "metrics": metrics}, draft / LOOP_FILE)
-            checkpoints.commit(marked.step, claim, best[1])
+            records = self._wait_for_records(end, staging)
+            ends = _ends_of_all_ranks(end, records, self._peers.rank)
+            snapshots = _snapshots_of_all_ranks(
+                end, records, self._snapshot.data, self._ranks_seem_alike
+            )
+            draft = checkpoints.draft(end.step, claim)
+            draft.mkdir()
+            _write_objects(self._snapshot, snapshots, draft)
+            best = self._best_that_exists(ends[0].best, end.step)
+            LoopFile([each.loop_state for each in ends], best, ends[0].metrics or {}).write(draft)
+            checkpoints.commit(end.step, claim, best.step)
         finally:
-            if not checkpoints.has(marked.step):  # leave it to another
+            if not checkpoints.has(end.step):  # leave it to another survivor
                 shutil.rmtree(claim, ignore_errors=True)
         self._run.save_pace(context.attempt(), self._pace)
         with suppress(OSError):  # rank 0 may be pruning too
-            checkpoints.prune(context.config().checkpoint.keep, best[1], claim)
-        print(f"hpcseq: saved step {marked.step} before stopping", flush=True)
+            checkpoints.prune(context.config().checkpoint.keep, best.step, claim)
+        print(f"hpcseq: saved step {end.step} before stopping", flush=True)
 
-    def _best(self, known: tuple[float, int], step: int) -> tuple[float, int]:
-        """Of the checkpoints that exist. Rank 0 may have died before it had written a better."""
+    def _wait_for_records(self, end: StepRecord, staging: Path) -> list[list[StepRecord]]:
+        """Return each rank's last records. A rank that was lost with its keeper has none."""
+        are_needed = _has_state_of_its_own(end) or not self._ranks_seem_alike
+        deadline = time.monotonic() + (_RECORDS_WAIT_S if are_needed else _OPTIONAL_RECORDS_WAIT_S)
+        published = rank_state.published_ranks(staging)
+        while len(published) < self._peers.size and time.monotonic() <= deadline:
+            time.sleep(_POLL_S)
+            published = rank_state.published_ranks(staging)
+        records = []
+        for rank in range(self._peers.size):
+            encoded = rank_state.read(staging, rank) if rank in published else []
+            records.append([msgspec.msgpack.decode(each, type=StepRecord) for each in encoded])
+        return records
+
+    def _best_that_exists(self, best: Best, step: int) -> Best:
+        """Return `best`, or the one before it if rank 0 died before it had saved that step."""
         checkpoints = self._run.checkpoints
         steps = checkpoints.steps()
-        if known[1] in (*steps, step):
-            return known
-        return state.read(checkpoints.path(steps[-1]) / LOOP_FILE)["best"] if steps else NO_BEST
-
-    def _await_keepsakes(self, marked: Moment, staging: Path) -> list[list[Moment]]:
-        """Each rank's last moments. One that was lost with its keeper has none."""
-        size, are_needed = (
-            self._controller.peers.size,
-            _is_individual(marked) or not self._seem_alike,
-        )
-        deadline = time.monotonic() + (_KEEPSAKES_S if are_needed else _OPTIONAL_KEEPSAKES_S)
-        while len(there := rank_state.published_ranks(staging)) < size:
-            if time.monotonic() > deadline:
-                break
-            time.sleep(_POLL_S)
-        records = (rank_state.read(staging, rank) if rank in there else [] for rank in range(size))
-        return [[msgspec.msgpack.decode(each, type=Moment) for each in own] for own in records]
-
-    @property
-    def _seem_alike(self) -> bool:
-        return self._steps > 0 and not self._has_differed
-
-    def _moments(self, marked: Moment, ranks: list[list[Moment]]) -> list[Moment]:
-        """Each rank's random state and place in the data at the step's end.
-
-        A rank may have died short of that. An earlier moment of its does as well, if this rank drew
-        no random number from then on. Not for rank 0, which often does more.
-        """
-        if not _is_individual(marked):
-            return [_at(marked, moments) or marked for moments in ranks]
-        mine, unknown = ranks[self._controller.peers.rank], "some rank's own state there is unknown"
-        if not (end := _at(marked, mine)):
-            raise Unknown(unknown)
-        alike = {each[:2] for each in mine if _differs_only_in_batches(each, end)}
-        found = []
-        for rank, moments in enumerate(ranks):
-            usable = [moment for moment in moments if moment[:2] in (alike if rank else [end[:2]])]
-            if not usable:
-                raise Unknown(unknown)
-            found.append(max(usable, key=lambda moment: moment[:2]))
-            found[-1].own["position"]["taken"] = end.own["position"]["taken"]
-        return found
-
-    def _snapshots(self, marked: Moment, ranks: list[list[Moment]]) -> list[SnapshotData]:
-        """Each rank's objects at the step's end.
-
-        A rank that did not get there is given this one's, if no two ranks have been seen to differ.
-        """
-        assert self._boundary
-        mine = self._boundary.data
-        ends = {(each.step, each.snapshot[:2]) for own in ranks for each in own if each.snapshot}
-        seem_alike = self._seem_alike and len(ends) == len({step for step, _ in ends})
-        found = []
-        for rank, moments in enumerate(ranks):
-            theirs = end.snapshot if (end := _at(marked, moments)) else None
-            if (theirs[:2] == mine[:2]) if theirs else seem_alike:
-                found.append(mine)
-            elif theirs and theirs.in_place_checksum == mine.in_place_checksum and theirs.copy:
-                found.append(theirs)
-            else:
-                raise Unknown(f"the ranks' objects differ, and those of rank {rank} are lost")
-        return found
-
-    def _write_objects(self, snapshots: list[SnapshotData], draft: Path) -> None:
-        assert self._boundary
-        first_with: dict[int, int] = {}
-        owners = [
-            first_with.setdefault(each.copy_checksum, rank) for rank, each in enumerate(snapshots)
-        ]
-        index = RankIndex(len(snapshots))
-        with self._boundary.unchanged():
-            first = self._boundary.states(snapshots[0])
-            state.write_rank(first, draft, 0)
-            for owner in set(owners) - {0}:
-                own = self._boundary.differences(self._boundary.states(snapshots[owner]), first)
-                state.write_rank(own, draft, owner)
-                for name in own:
-                    known = index.owners.setdefault(name, [0] * len(owners))
-                    known[:] = [a if a == owner else b for a, b in zip(owners, known, strict=True)]
-        if index.owners:
-            index.write(draft)
+        if best.step in (*steps, step):
+            return best
+        return LoopFile.read(checkpoints.path(steps[-1])).best if steps else NO_BEST
 
 
-def optimizers(objects: Mapping[str, Any]) -> list[Any]:
+def optimizers(objects: state.Objects) -> list[Any]:
+    """Return the objects whose updates can be hooked."""
     return [item for item in objects.values() if hasattr(item, "register_step_pre_hook")]
 
 
-def _has_gradients(optimizer: Any) -> bool:
-    groups = getattr(optimizer, "param_groups", [])
-    return any(each.grad is not None for group in groups for each in group["params"])
+def _ends_of_all_ranks(
+    end: StepRecord, records: list[list[StepRecord]], own_rank: int
+) -> list[StepRecord]:
+    """Return a record for each rank, with its random state and its position at the step's end.
+
+    A rank may have died short of that end. An earlier record of its then does as well, if this rank
+    drew no random number from that point on. That does not go for rank 0, which often does more.
+    """
+    if not _has_state_of_its_own(end):
+        return [_matching(end, theirs) or end for theirs in records]
+    lost = "some rank's own state there is unknown"
+    own_end = _matching(end, records[own_rank])
+    if not own_end:
+        raise RankStateLost(lost)
+    equivalent = {each.when for each in records[own_rank] if _lags_only_in_batches(each, own_end)}
+    found = []
+    for rank, theirs in enumerate(records):
+        accepted = {end.when} if rank == 0 else equivalent
+        usable = [each for each in theirs if each.when in accepted]
+        if not usable:
+            raise RankStateLost(lost)
+        latest = max(usable, key=lambda each: each.when)
+        latest.position["taken"] = own_end.position["taken"]
+        found.append(latest)
+    return found
 
 
-def _is_individual(moment: Moment) -> bool:
-    """Whether the loop itself has state that each rank must give for itself."""
-    return bool(moment.own["random"] or moment.own["position"]["taken"])
+def _snapshots_of_all_ranks(
+    end: StepRecord, records: list[list[StepRecord]], own: SnapshotData, seem_alike: bool
+) -> list[SnapshotData]:
+    """Return each rank's snapshot at the step's end.
+
+    A rank that did not get there is given this one's, if no two ranks have been seen to differ.
+    """
+    seen = {(r.step, r.snapshot.checksums) for theirs in records for r in theirs if r.snapshot}
+    agree_in_every_step = len(seen) == len({step for step, _ in seen})
+    found = []
+    for rank, their_records in enumerate(records):
+        their_end = _matching(end, their_records)
+        theirs = their_end.snapshot if their_end else None
+        is_alike = (
+            theirs.checksums == own.checksums if theirs else seem_alike and agree_in_every_step
+        )
+        if is_alike:
+            found.append(own)
+        elif theirs and theirs.in_place_checksum == own.in_place_checksum and theirs.copy:
+            found.append(theirs)
+        else:
+            raise RankStateLost(f"the ranks' objects differ, and those of rank {rank} are lost")
+    return found
 
 
-def _at(marked: Moment, moments: list[Moment]) -> Moment | None:
-    return next((each for each in moments if each[:2] == marked[:2]), None)
+def _write_objects(own: StepSnapshot, snapshots: list[SnapshotData], draft: Path) -> None:
+    """Write rank 0's file, and one for the first of each set of ranks that differ from it."""
+    first_with: dict[int, int] = {}
+    owners = [first_with.setdefault(s.copy_checksum, rank) for rank, s in enumerate(snapshots)]
+    index = RankIndex(len(snapshots))
+    with own.unchanged():
+        of_rank_0 = own.states(snapshots[0])
+        state.write_rank(of_rank_0, draft, 0)
+        for owner in set(owners) - {0}:
+            differences = own.differences(own.states(snapshots[owner]), of_rank_0)
+            state.write_rank(differences, draft, owner)
+            sharing = [rank for rank, each in enumerate(owners) if each == owner]
+            for name in differences:
+                owners_of_object = index.owners.setdefault(name, [0] * len(owners))
+                for rank in sharing:
+                    owners_of_object[rank] = owner
+    if index.owners:
+        index.write(draft)
 
 
-def _differs_only_in_batches(moment: Moment, end: Moment) -> bool:
-    same_epoch = moment.own["position"]["epoch"] == end.own["position"]["epoch"]
-    return moment[:2] <= end[:2] and same_epoch and moment.own["random"] == end.own["random"]
+def _has_state_of_its_own(record: StepRecord) -> bool:
+    """Return whether the loop keeps state that each rank must give for itself."""
+    return bool(record.loop_state["random"] or record.position["taken"])
+
+
+def _matching(wanted: StepRecord, records: list[StepRecord]) -> StepRecord | None:
+    """Return the record of the same point in time."""
+    return next((each for each in records if each.when == wanted.when), None)
+
+
+def _lags_only_in_batches(record: StepRecord, end: StepRecord) -> bool:
+    return (
+        record.when <= end.when
+        and record.position["epoch"] == end.position["epoch"]
+        and record.loop_state["random"] == end.loop_state["random"]
+    )

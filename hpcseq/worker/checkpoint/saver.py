@@ -1,17 +1,26 @@
-"""Periodic checkpoints: when one is due, and writing it off the training path."""
+"""When a checkpoint is due, and the path that every save takes but a just-in-time one.
+
+1. Rank 0 creates a draft folder inside the attempt's staging folder.
+2. Every rank stages its part: its `Writer` takes whatever training would go on to change.
+3. Every rank writes its part, in a background thread if the state is large.
+4. Rank 0 commits the draft by an atomic rename, and prunes old checkpoints.
+
+After each stage on the main thread, the ranks agree on whether any of them has failed.
+"""
 
 import shutil
-import sys
 import time
-from collections.abc import Callable
 from concurrent import futures
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
 from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
+from hpcseq.runs.records import Pace
 from hpcseq.worker import context
 from hpcseq.worker.peers import Peers
+from hpcseq.worker.progress import Best, ProgressLog
 from hpcseq.worker.threads import leave_signals_to_the_main_thread
 from hpcseq.worker.warnings import report, warn
 
@@ -20,130 +29,218 @@ _MIN_INTERVAL_S = 60
 _STALL_FACTOR = 200  # times the stall of the last save, which so takes 0.5% of the run
 _WRITE_FACTOR = 10  # times its whole duration, since the disk is shared
 
-
-class Remainder(NamedTuple):
-    """What is left of a rank's part in a checkpoint once training may go on."""
-
-    write: Callable[[], None] = lambda: None
-    is_large: bool = False  # a small one is finished at once
+_LAST_SAVE_PAUSES_S = (1, 2, 4)  # between tries, for a file server that is away for a moment
 
 
-Write = Callable[[Path], Remainder | None]
+class Staged(Protocol):
+    """A rank's part of a checkpoint, taken from the training and still to be written."""
+
+    is_large: bool  # if it is on some rank, all write in the background
+
+    def write(self) -> None:
+        """Write it into the draft. On rank 0, return only when all ranks' parts are there."""
+
+
+class Writer(Protocol):
+    """Puts a trainer's state into a checkpoint. `Loop` and each library's callback have one."""
+
+    def stage(self, draft: Path, best: Best) -> Staged | None:
+        """Take this rank's state, and return what is left to write into `draft`, if anything.
+
+        Every rank calls it on its main thread, so it may use collectives. An OSError fails only
+        this save.
+        """
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    """What to save, and how urgently. The ranks agree on all but the pace."""
+
+    step: int
+    best: Best
+    pace: Pace
+    is_last: bool = False  # of the run, so a failed save is tried again
+    is_stopping: bool = False  # the ranks exit next, so nothing is left to the background
+
+
+@dataclass
+class _Draft:
+    """One try at a checkpoint."""
+
+    request: SaveRequest
+    staging: Path
+    dir: Path
+    replaces: bool  # whether the step has a checkpoint already
+    began_at: float
+    staged: Staged | None = None
 
 
 class Saver:
-    """Every rank makes the same calls."""
+    """Saves a run's checkpoints, one at a time. Every rank has one, and makes the same calls."""
 
-    def __init__(self, run: RunFolder, peers: Peers) -> None:
-        self._run, self._peers, self._policy = run, peers, context.config().checkpoint
-        self._saved_at, self._stall_s, self._whole_s = time.monotonic(), 0.0, 0.0
+    def __init__(self, run: RunFolder, peers: Peers, progress: ProgressLog, step: int) -> None:
+        """`step` is the one that the attempt resumes from, or 0."""
+        self._run = run
+        self._peers = peers
+        self._progress = progress
+        self._policy = context.config().checkpoint
         self._thread = futures.ThreadPoolExecutor(1, initializer=leave_signals_to_the_main_thread)
         self._pending: futures.Future[bool] | None = None
+        self._saved_step = step
+        self._is_outdated = False  # whether the state has changed since that step was saved
+        # Of the latest try:
+        self._saved_at = time.monotonic()
+        self._stall_s = 0.0  # how long training stood still
+        self._duration_s = 0.0  # with the write in the background
         self._has_failed = False
-        self.failure = ""  # this rank's latest
+        self._failure = ""  # this rank's latest error message
 
-    @property
-    def interval_s(self) -> float:
-        automatic = max(
-            _MIN_INTERVAL_S, _STALL_FACTOR * self._stall_s, _WRITE_FACTOR * self._whole_s
-        )
-        return automatic if self._policy.every_s is None else self._policy.every_s
+    # When to save
 
     def is_planned(self, step: int) -> bool:
-        """Whether every rank can tell by itself that this step is to be saved."""
+        """Return whether `checkpoint.every` names this step. Every rank can tell by itself."""
         every_steps = self._policy.every_steps
         return every_steps is not None and step % every_steps == 0
 
     def is_due(self, step: int) -> bool:
-        if self._pending and self._pending.done():
-            self.finish()
+        """Return whether a periodic checkpoint is due. Only rank 0 goes by the clock."""
         if self._policy.every_steps:
             return self.is_planned(step)
-        is_idle = self._peers.rank == 0 and not self._pending
-        return is_idle and time.monotonic() - self._saved_at >= self.interval_s
+        if self._peers.rank != 0 or self._pending:
+            return False
+        return time.monotonic() - self._saved_at >= self._interval_s()
 
-    def save(
-        self,
-        step: int,
-        best: int,
-        write: Write,
-        then: Callable[[], None],
-        at_once: bool,
-        replaces: bool = False,
-    ) -> bool:
-        """Have every rank `write` its part, and rank 0 commit it and `then`. False if it failed.
+    def mark_outdated(self) -> None:
+        """Have the next `save` write, even if its step is saved already."""
+        self._is_outdated = True
 
-        A failure is recorded as the warning `cannot_save`, until a later save succeeds.
+    def _interval_s(self) -> float:
+        if self._policy.every_s is not None:
+            return self._policy.every_s
+        return max(_MIN_INTERVAL_S, _STALL_FACTOR * self._stall_s, _WRITE_FACTOR * self._duration_s)
+
+    # Saving
+
+    def save(self, writer: Writer, request: SaveRequest) -> None:
+        """Save a step, unless its checkpoint is up to date. It may still be writing on return.
+
+        A failure does not raise. It is recorded as the warning `cannot_save`, until a later save
+        succeeds. Even after the last save has failed the program continues, since it may yet save
+        its result elsewhere, and the keeper then fails the run for that warning. Only where no
+        keeper will see the warning does a failed last save raise OSError.
         """
-        self.finish()
-        began, is_first = time.monotonic(), self._peers.rank == 0
-        staging, checkpoints = context.staging_dir(self._run), self._run.checkpoints
-        draft, remainder = checkpoints.draft(step, staging), Remainder()
+        if request.step == self._saved_step and self.confirm() and not self._is_outdated:
+            return
+        is_saved = self._try_to_save(writer, request)
+        if request.is_last:
+            for pause_s in _LAST_SAVE_PAUSES_S:
+                if not is_saved:
+                    time.sleep(pause_s)
+                    is_saved = self._try_to_save(writer, request)
+        if is_saved:
+            self._saved_step, self._is_outdated = request.step, False
+        elif request.is_last and not self._peers.broadcast(self._keeper_knows_of_failure()):
+            raise OSError(self._failure or "could not write the last checkpoint")
 
-        def prepare() -> None:
-            if is_first:
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
+    def _try_to_save(self, writer: Writer, request: SaveRequest) -> bool:
+        """Return False, on every rank, if one has failed before the background thread took over."""
+        self.wait()
+        began_at = time.monotonic()
+        staging = context.staging_dir(self._run)
+        folder = self._run.checkpoints.draft(request.step, staging)
+        draft = _Draft(request, staging, folder, request.step == self._saved_step, began_at)
 
-        def copy() -> None:
-            nonlocal remainder
-            files.refresh(draft)  # rank 0 made it
-            remainder = write(draft) or remainder
+        succeeded = self._on_all(self._create(draft)) and self._on_all(self._stage(draft, writer))
+        if succeeded:
+            is_large = self._peers.any(draft.staged is not None and draft.staged.is_large)
+            if is_large and not (request.is_last or request.is_stopping):
+                self._pending = self._thread.submit(self._write_and_commit, draft)
+            else:
+                succeeded = self._on_all(self._write_and_commit(draft))
 
-        def prune() -> None:
-            checkpoints.prune(self._policy.keep, best, staging)
+        self._has_failed, self._saved_at = not succeeded, time.monotonic()
+        self._stall_s = self._saved_at - began_at
+        return succeeded
 
-        def commit() -> None:
-            remainder.write()
-            if is_first:
-                then()
-                if replaces or not checkpoints.has(step):  # a survivor may have been quicker
-                    checkpoints.commit(step, staging, best, replaces)
-                if self._run.warnings.has(context.attempt(), "cannot_save"):
-                    self._run.warnings.remove(context.attempt(), "cannot_save")
-                if error := _failure_of(self._run, prune):
-                    warn(f"could not remove an old checkpoint: {error}")
-            self._whole_s = context.heartbeat().save_s = time.monotonic() - began
+    def _create(self, draft: _Draft) -> bool:
+        if self._peers.rank != 0:
+            return True
+        try:
+            shutil.rmtree(draft.dir, ignore_errors=True)
+            draft.dir.mkdir()
+        except OSError as error:
+            self._abandon(draft, error)
+            return False
+        return True
 
-        def succeeds(stage: Callable[[], None]) -> bool:
-            if error := _failure_of(self._run, stage):
-                shutil.rmtree(draft, ignore_errors=True)  # first, to make room for the warning
-                self.failure = f"could not write the checkpoint of step {step}: {error}"
-                report("cannot_save", self.failure)
-            return not error
+    def _stage(self, draft: _Draft, writer: Writer) -> bool:
+        try:
+            files.refresh(draft.dir)  # rank 0 made it, maybe on another host
+            draft.staged = writer.stage(draft.dir, draft.request.best)
+        except OSError as error:
+            self._abandon(draft, error)
+            return False
+        return True
 
-        has_failed = any(self._peers.any(not succeeds(stage)) for stage in (prepare, copy))
-        if not has_failed and self._peers.any(remainder.is_large) and not at_once:
-            self._pending = self._thread.submit(succeeds, commit)
-        elif not has_failed:
-            has_failed = self._peers.any(not succeeds(commit))
-        self._has_failed, self._saved_at = has_failed, time.monotonic()
-        self._stall_s = self._saved_at - began
-        return not has_failed
+    def _write_and_commit(self, draft: _Draft) -> bool:
+        try:
+            if draft.staged:
+                draft.staged.write()
+            if self._peers.rank == 0:
+                self._commit(draft)
+                self._prune(draft)
+        except OSError as error:
+            self._abandon(draft, error)
+            return False
+        self._duration_s = context.heartbeat().save_s = time.monotonic() - draft.began_at
+        return True
 
-    def finish(self) -> None:
-        """Wait for the checkpoint that is being written, if any."""
-        if pending := self._pending:
+    def _commit(self, draft: _Draft) -> None:
+        request, checkpoints = draft.request, self._run.checkpoints
+        self._progress.persist(request.pace)
+        # A just-in-time checkpoint of this step may have been quicker.
+        if draft.replaces or not checkpoints.has(request.step):
+            checkpoints.commit(request.step, draft.staging, request.best.step, draft.replaces)
+        if self._run.warnings.has(context.attempt(), "cannot_save"):
+            self._run.warnings.remove(context.attempt(), "cannot_save")
+
+    def _prune(self, draft: _Draft) -> None:
+        try:
+            self._run.checkpoints.prune(self._policy.keep, draft.request.best.step, draft.staging)
+        except OSError as error:
+            context.exit_if_superseded(self._run)
+            warn(f"could not remove an old checkpoint: {error}")
+
+    def _abandon(self, draft: _Draft, error: OSError) -> None:
+        """Give up this try and warn: a full disk may clear, and the state in memory is intact."""
+        context.exit_if_superseded(self._run)
+        shutil.rmtree(draft.dir, ignore_errors=True)  # first, to make room for the warning
+        self._failure = f"could not write the checkpoint of step {draft.request.step}: {error}"
+        report("cannot_save", self._failure)
+
+    def _on_all(self, succeeded: bool) -> bool:
+        """Return whether a stage has succeeded on every rank. A collective, and so a barrier."""
+        return not self._peers.any(not succeeded)
+
+    def _keeper_knows_of_failure(self) -> bool:
+        """Return False with no keeper, or if the disk had no room even for the warning."""
+        attempt = context.attempt()
+        return attempt > 0 and self._run.warnings.has(attempt, "cannot_save")
+
+    # The write in the background
+
+    def poll(self) -> None:
+        """Take the result of the background write, if it has ended."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the background write, if there is one. The emergency save calls it too."""
+        if pending := self._pending:  # read once, since the other thread may clear it
             self._has_failed = not pending.result()
             self._pending = None
 
-    def has_failed(self) -> bool:
-        """Whether the latest save failed, at once or in the background. Waits for its end."""
-        self.finish()
-        return self._peers.any(self._has_failed)
-
-
-def survives(run: RunFolder, write: Callable[[], None], what: str) -> None:
-    """A full disk may clear, and the state in memory is the newest there is: warn, and train on."""
-    if error := _failure_of(run, write):
-        warn(f"could not write {what}: {error}")
-
-
-def _failure_of(run: RunFolder, write: Callable[[], None]) -> OSError | None:
-    try:
-        write()
-    except OSError as error:
-        if not files.exists(context.staging_dir(run)):
-            sys.exit("hpcseq: a later attempt has taken this run over")
-        return error
-    return None
+    def confirm(self) -> bool:
+        """Wait for the latest save, and return whether it succeeded on every rank. A collective."""
+        self.wait()
+        return self._on_all(not self._has_failed)

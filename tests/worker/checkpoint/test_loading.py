@@ -11,8 +11,10 @@ from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 from hpcseq.runs.checkpoints import OBJECTS_FILE
 from hpcseq.worker.checkpoint import loading, mapped_file
-from hpcseq.worker.checkpoint.writer import Writer
+from hpcseq.worker.checkpoint.loop_state import LoopState
+from hpcseq.worker.checkpoint.writer import LoopWriter
 from hpcseq.worker.peers import Peers
+from hpcseq.worker.progress import NO_BEST
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 
@@ -35,7 +37,7 @@ class Holder:
 
 
 def save(folder, **objects):
-    Writer(objects, Peers()).begin(folder, {}).write()
+    LoopWriter(objects, LoopState(objects), Peers()).stage(folder, NO_BEST).write()
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -7,9 +8,11 @@ from hpcseq.runs.checkpoints import OBJECTS_FILE
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
 from hpcseq.worker.checkpoint import saver, state
-from hpcseq.worker.checkpoint.saver import Remainder, Saver
-from hpcseq.worker.checkpoint.writer import Writer
+from hpcseq.worker.checkpoint.loop_state import LoopState
+from hpcseq.worker.checkpoint.saver import Saver, SaveRequest
+from hpcseq.worker.checkpoint.writer import LoopWriter
 from hpcseq.worker.peers import Peers
+from hpcseq.worker.progress import NO_BEST, ProgressLog
 from hpcseq.worker.step_controller import StepController
 
 
@@ -19,19 +22,23 @@ def run(tmp_path, monkeypatch):
     return RunFolder(tmp_path)
 
 
+def new_saver(run):
+    return Saver(run, Peers(), ProgressLog(run, rank=0, step=0), step=0)
+
+
 def test_a_large_state_is_written_as_it_was_while_training_goes_on(run, monkeypatch):
-    model, peers = torch.nn.Embedding(3000, 1000), Peers()
-    writer, own = Writer({"model": model}, peers), Saver(run, peers)
+    model = torch.nn.Embedding(3000, 1000)
+    writer, own = LoopWriter({"model": model}, LoopState({}), Peers()), new_saver(run)
     may_write, write = threading.Event(), state.write
     monkeypatch.setattr(state, "write", lambda *what: may_write.wait() and write(*what))
     for step in (1, 2):
         may_write.clear()
         model.weight.data.fill_(step)
-        assert own.save(step, 0, lambda folder: writer.begin(folder, {}), lambda: None, False)
+        own.save(writer, SaveRequest(step, NO_BEST, pace=None))
         model.weight.data.zero_()
         assert step not in run.checkpoints.steps()
         may_write.set()
-        own.finish()
+        assert own.confirm()
         saved = state.read(run.checkpoints.path(step) / OBJECTS_FILE)["model"]["weight"]
         assert saved.unique().tolist() == [step]
         assert run.checkpoints.damage(step) is None
@@ -48,14 +55,14 @@ def test_the_interval_follows_the_cost_of_a_save(run, monkeypatch, stall_s, writ
         may_write.wait()
         now[0] += write_s
 
-    def copy(_):
+    def stage(*_):
         now[0] += stall_s
-        return Remainder(write, is_large=True)
+        return Mock(write=write, is_large=True)
 
-    own = Saver(run, Peers())
-    own.save(1, 0, copy, lambda: None, at_once=False)
+    own = new_saver(run)
+    own.save(Mock(stage=stage), SaveRequest(1, NO_BEST, pace=None))
     may_write.set()
-    own.finish()
+    own.wait()
     now[0] = stall_s + interval_s - 1
     assert not own.is_due(2)
     now[0] += 2
@@ -74,6 +81,6 @@ def test_a_last_checkpoint_that_failed_in_the_background_is_written_again(run, m
     controller.start(1)
     controller.begin_step(1)
     for is_last in (False, True):
-        controller.save(lambda _: Remainder(write, is_large=True), is_last)
+        controller.save(Mock(stage=lambda *_: Mock(write=write, is_large=True)), is_last)
     controller.finish()
     assert run.checkpoints.steps() == [1]
