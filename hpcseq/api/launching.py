@@ -10,18 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from hpcseq import backends
 from hpcseq.api import waiting
 from hpcseq.api.errors import Interrupted
 from hpcseq.api.run import Run
 from hpcseq.api.states import STATES
 from hpcseq.api.waiting import Watch
-from hpcseq.backends.local import machine, slots
-from hpcseq.backends.slurm import commands, jobs
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
 from hpcseq.config.overrides import Amendment
 from hpcseq.config.request import Request
-from hpcseq.config.schema import Config, Resources
+from hpcseq.config.schema import Config
 from hpcseq.console import notice
 from hpcseq.errors import UsageError
 from hpcseq.launch import chains
@@ -115,7 +114,7 @@ def resume_requests(
 
 def cluster_here() -> str:
     """Return the `cluster.kind` that suits this machine: `slurm` wherever there is a Slurm."""
-    return "slurm" if commands.is_here() else "local"
+    return backends.detect().kind
 
 
 # Submitting them
@@ -135,9 +134,9 @@ class Launch:
         return [RunFolder.of(request) for request in self.requests]
 
     @property
-    def starts_here(self) -> bool:
-        """Whether all the runs start on this machine, with no scheduler's queue to wait in."""
-        return all(request.config.cluster.is_local for request in self.requests)
+    def runs_in_foreground(self) -> bool:
+        """Whether `hpcseq run` follows these runs unless told to detach."""
+        return all(backends.of_config(each.config).runs_in_foreground for each in self.requests)
 
     def submit(self) -> None:
         """Start the runs that are new or have stopped, and return without waiting."""
@@ -184,8 +183,6 @@ def prepare(
 ) -> Launch:
     """Check all that can be checked before submitting, and prepare the built-in trainer's data."""
     submitter.check(requests)
-    if any(request.config.cluster.is_local for request in requests):
-        slots.lock_folder()  # the queue could only complain to its log
     for config in _corpus_configs(requests):
         # Not at the top: a sweep of the user's own program should not wait for NumPy.
         from hpcseq.seq import corpus
@@ -212,9 +209,8 @@ def dry_run(requests: Sequence[Request]) -> list[Plan]:
     _report_reduced_resources(requests)
     plans = []
     for group in submitter.groups(requests):
-        config, script = group[0].config, None
-        if not config.cluster.is_local:
-            script = jobs.script(config, Root.of(config).new_batch(), len(group))
+        config = group[0].config
+        script = backends.of_config(config).script(config, Root.of(config).new_batch(), len(group))
         plans.append(Plan(group, script))
     return plans
 
@@ -227,18 +223,6 @@ def _corpus_configs(requests: Sequence[Request]) -> list[Config]:
 
 def _report_reduced_resources(requests: Sequence[Request]) -> None:
     """Tell the user of runs that will get less than they ask for, each distinct case once."""
-    notices = set()
-    for request in requests:
-        if request.config.cluster.is_local:
-            asked = request.config.resources
-            granted = machine.fit(asked)
-            before, after = _size_text(asked, granted), _size_text(granted, granted)
-            if before != after:
-                notices.add(f"cut to fit this machine: from {before} to {after}")
-    for text in sorted(notices):
+    notices = {backends.of_config(each.config).describe_cut(each.config) for each in requests}
+    for text in sorted(filter(None, notices)):
         notice(text)
-
-
-def _size_text(size: Resources, granted: Resources) -> str:
-    ranks, gpus = size.nodes * size.node_ranks, size.nodes * size.gpus_per_node
-    return f"ranks={ranks}, GPUs={gpus}, cores a rank={size.cpus_per_proc or granted.cpus_per_proc}"

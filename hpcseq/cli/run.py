@@ -22,7 +22,7 @@ def main(args: Namespace) -> int:
 def start(launch: launching.Launch, args: Namespace) -> int:
     """Submit the runs, and follow them or not, as `--wait` and `--detach` say."""
     runs = launch.runs
-    if args.detach or not (args.wait or launch.starts_here):
+    if args.detach or not (args.wait or launch.runs_in_foreground):
         launch.submit()
         table.print_briefly(queries.statuses(runs), args.json)
         return 0

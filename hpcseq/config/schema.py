@@ -70,10 +70,6 @@ class Cluster:
     """Further sbatch options, by their long names. The value `true` gives a flag."""
 
     @property
-    def is_local(self) -> bool:
-        return self.kind == "local"
-
-    @property
     def options(self) -> dict[str, Any]:
         """Every key here that becomes an sbatch option, by the option's long name."""
         named = {key: getattr(self, key) for key in ("partition", "account", "qos", "constraint")}

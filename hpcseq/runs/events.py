@@ -37,7 +37,7 @@ class EventLog:
     """Appends to the events of a run's attempts. It may be used from any thread.
 
     Only `flush` ever waits, and nothing raises. A thread does the writing, and exists only while
-    there are lines to write, so a healthy step costs nothing and a stalled file server blocks nobody.
+    there are lines to write, so healthy steps cost nothing and a stalled file server blocks nobody.
     """
 
     def __init__(self, run: RunFolder) -> None:

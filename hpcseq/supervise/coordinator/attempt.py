@@ -370,7 +370,7 @@ def _end_as_explained(state: State, failure: Failure, now: float) -> Transition:
 
 
 def _heed_down_node(state: State, failure: Failure) -> tuple[Failure, list[Order]]:
-    """If the scheduler has set a node down, name its first rank and stop waiting for its keepers."""
+    """If the scheduler set a node down, name its first rank and stop waiting for its keepers."""
     if failure.cause != "node_lost" or failure.rank is not None:  # only the scheduler names no rank
         return failure, []
     there = [rank for rank, keeper in state.setup.keepers.items() if keeper.host == failure.host]

@@ -196,7 +196,7 @@ def _not_started(allocation: Allocation, job_output: str) -> Failure:
 
 
 def _progressed(run: RunFolder, config: Config, attempt: Attempt, lasted_s: float) -> bool:
-    """Return whether the attempt saved a later step or, if its steps are unknown, ran long enough."""
+    """Return whether the attempt saved a later step or, with unknown steps, ran long enough."""
     failure, saved_step = attempt.failure, run.checkpoints.last_step()
     if saved_step or not run.identity.command or (failure and failure.step is not None):
         return saved_step > attempt.from_step

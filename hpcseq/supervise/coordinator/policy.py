@@ -59,7 +59,7 @@ def cancelling() -> Decision:
 
 
 def _reason_to_give_up(stalled: Sequence[Failure], policy: Restart) -> str | None:
-    """Return why not to try again, if the failures since the last progress (latest first) say so."""
+    """Return any reason to give up, given the failures since the last progress, latest first."""
     if not stalled:
         return None
     last = stalled[0]

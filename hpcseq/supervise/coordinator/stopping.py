@@ -43,7 +43,7 @@ class StopMonitor:
 
     @property
     def needs_requeue(self) -> bool:
-        """Whether the scheduler was ending the job at the last check, and the run is to continue."""
+        """Whether the last check found the scheduler ending the job of a run that continues."""
         return self._is_job_ending and self._should_continue()
 
     async def check_cancel_mark(self) -> None:
@@ -52,7 +52,7 @@ class StopMonitor:
             self._note("cancelled")
 
     async def check_all_sources(self) -> None:
-        """Look at the cancel mark and the signals, and ask the scheduler if it is ending the job."""
+        """Look at the cancel mark and the signals, and ask the scheduler if the job is ending."""
         allocation, signals = self._task.allocation, self._group.signals
         await self.check_cancel_mark()
         if not self.is_requested() and await asyncio.to_thread(allocation.may_be_in_grace):

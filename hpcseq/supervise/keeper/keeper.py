@@ -19,7 +19,7 @@ from hpcseq.supervise.placement import KEEPER_SIGNALS, STOP_SIGNALS, Placement
 
 
 class Keeper:
-    """Follows the coordinator's orders, and reports to it, through all attempts of an allocation."""
+    """Follows the coordinator's orders, and reports to it, for as long as the allocation lasts."""
 
     def __init__(self, task: Task, config: Config) -> None:
         self._task, self._config = task, config

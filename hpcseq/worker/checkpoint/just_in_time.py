@@ -64,7 +64,7 @@ class RankStateLost(Exception):
 
 
 class JustInTimeCheckpoint:
-    """Keeps a rank ready to save its last finished step. Making one adds it to the emergency save."""
+    """Keeps a rank ready to save its last finished step. It adds itself to the emergency save."""
 
     def __init__(
         self,

@@ -180,8 +180,9 @@ class _LoadCheck:
         unsafe_in = torch.serialization.get_unsafe_globals_in_checkpoint
         if refused := {name for path in draft.rglob("*.pt") for name in unsafe_in(path)}:
             raise TypeError(
-                f"a state_dict holds {', '.join(sorted(refused))}, which could not be loaded again; "
-                "keep to tensors and plain values, or use torch.serialization.add_safe_globals"
+                f"a state_dict holds {', '.join(sorted(refused))}, which could not be loaded "
+                "again; keep to tensors and plain values, or use "
+                "torch.serialization.add_safe_globals"
             )
         self._has_passed = True
 
