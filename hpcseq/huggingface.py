@@ -17,13 +17,17 @@ except ModuleNotFoundError as error:
 
 
 class HpcseqCallback(TrainerCallback):
-    """Give it to the trainer, and pass its `last_checkpoint()` as `resume_from_checkpoint`."""
+    """Saves checkpoints into the run's folder, sends heartbeats, and stops the trainer cleanly.
+
+    Give it to the trainer, and pass its `last_checkpoint()` as `resume_from_checkpoint`.
+    """
 
     _peers: Peers
     _controller: StepController | None = None
     _wants_save = _is_ours_alone = False
 
     def last_checkpoint(self) -> str | None:
+        """Return the folder of the run's newest valid checkpoint, or None if it has none."""
         folder = find_resume_checkpoint()
         return str(folder) if folder else None
 
@@ -54,9 +58,8 @@ class HpcseqCallback(TrainerCallback):
             control.should_save |= self._wants_save
             return
         self._wants_save = is_due and context.run() is not None
-        if (
-            self._controller.must_stop
-        ):  # it evaluates before it saves, and there may be no time for both
+        if self._controller.must_stop:
+            # The trainer evaluates before it saves, and there may be no time for both.
             control.should_evaluate = False
         if self._wants_save:  # only the trainer can save, and it does so next
             self._is_ours_alone, control.should_save = not control.should_save, True

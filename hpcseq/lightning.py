@@ -22,13 +22,17 @@ _NOT_EXACT = (
 
 
 class HpcseqCallback(Callback):
-    """Give it to the trainer, and call `trainer.fit(..., ckpt_path=callback.last_checkpoint())`."""
+    """Saves checkpoints into the run's folder, sends heartbeats, and stops the trainer cleanly.
+
+    Give it to the trainer, and call `trainer.fit(..., ckpt_path=callback.last_checkpoint())`.
+    """
 
     def __init__(self) -> None:
         self._controller: StepController | None = None
         loader_workers.shield()
 
     def last_checkpoint(self) -> str | None:
+        """Return the file of the run's newest valid checkpoint, or None if it has none."""
         folder = find_resume_checkpoint()
         return str(folder / _FILE) if folder else None
 

@@ -1,4 +1,4 @@
-"""Telling a hung gang from a slow one."""
+"""Tells ranks that hang from ranks that are only slow, by their heartbeats."""
 
 import math
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _OUTSIDE_STEPS_FACTOR, _OUTSIDE_STEPS_FLOOR_S = 5, 30
 
 
 class HangDetector:
+    """Watches one attempt. Without `hang_after_s` it learns its limit from the steps so far."""
+
     def __init__(self, hang_after_s: float | None, now: float, earlier_hangs: int = 0) -> None:
         self._hang_after_s = hang_after_s
         self._signs: dict[int, tuple[int, int]] = {}
@@ -27,7 +29,7 @@ class HangDetector:
         self._stopped_at: float | None = None
 
     def still_s(self, now: float) -> float:
-        """How long no rank has given a sign of life."""
+        """Return how long no rank has given a sign of life."""
         return now - self._moved_at
 
     def excuse(self, now: float) -> None:
@@ -35,7 +37,7 @@ class HangDetector:
         self._moved_at, self._stopped_at = now, None
 
     def verdict(self, beats: Mapping[int, Beat], now: float) -> str | None:
-        """Given the latest beat of each living rank: what shows a hang, if anything does."""
+        """Return the evidence of a hang, if any, given the latest beat of each living rank."""
         if not any(beat.stopped for beat in beats.values()):
             self._stopped_at = None
         elif self._stopped_at is None:

@@ -12,7 +12,7 @@ BACKENDS = ("nccl", "gloo")
 
 
 def dump_prefix(run: RunFolder, attempt: int, backend: str) -> Path:
-    """The start of a dump's path. torch appends the rank."""
+    """Return the start of a dump's path, to which torch appends the rank."""
     return run.log_file(attempt, 0).with_name(f"{backend}-trace-")
 
 
@@ -21,5 +21,5 @@ def dump_file(run: RunFolder, attempt: int, backend: str, rank: int) -> Path:
 
 
 def request_fifo(shared: SharedMemoryFolder) -> Path:
-    """The rank makes it, dumps when a byte arrives, and then removes it."""
+    """Return the FIFO on which a byte asks for a dump. The rank removes it when that is done."""
     return shared.dir / "dump-collectives"

@@ -40,7 +40,10 @@ class EmergencySaveState(IntEnum):
 
 
 class SharedMemoryFolder(NamedTuple):
-    """The folder in memory that holds what a rank and its keeper share."""
+    """The folder in memory that holds what a rank and its keeper share.
+
+    The file names are those of release 0.1, whose running keepers may start today's ranks.
+    """
 
     dir: Path
 
@@ -66,7 +69,7 @@ class SharedMemoryFolder(NamedTuple):
 
 
 class Heartbeat(ctypes.Structure):
-    """The rank writes it, and the keeper too may set `stop`."""
+    """A rank's phase, step and count of beats. The rank writes it; the keeper only sets `stop`."""
 
     _fields_ = (
         ("raised", ctypes.c_bool),  # used by release 0.1 only

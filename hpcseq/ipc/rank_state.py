@@ -17,6 +17,8 @@ MAX_BYTES = _SLOT_BYTES - _HEADER.size  # of a record
 
 
 class RankState:
+    """A ring of the latest records, each with a checksum. A record past `MAX_BYTES` is dropped."""
+
     def __init__(self, path: Path) -> None:
         with path.open("w+b") as file:
             file.truncate(_SLOTS * _SLOT_BYTES)
@@ -31,7 +33,7 @@ class RankState:
 
 
 def publish(path: Path, staging: Path, rank: int) -> None:
-    """Put them where the rank that saves the run looks for them."""
+    """Copy the intact records to the staging folder, for the rank that saves the checkpoint."""
     with suppress(FileNotFoundError):
         page, records = path.read_bytes(), []
         for start in range(0, len(page), _SLOT_BYTES):

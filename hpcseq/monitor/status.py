@@ -209,7 +209,7 @@ class Observer:
 
     @contextmanager
     def _guarding(self, run: RunFolder) -> Iterator[None]:
-        """Where damaged runs are skipped, turn this run's error into one warning."""
+        """Turn this run's error into one warning, if damaged runs are to be skipped."""
         try:
             yield
         except (UsageError, OSError) as error:

@@ -6,13 +6,13 @@ python -m hpcseq.supervise RUN SUBMISSION ALLOCATION GPUS CPUS BATCH     under t
 
 import asyncio
 import signal
-import subprocess
 import sys
 
 from hpcseq.backends import task_of
 from hpcseq.backends.protocol import Task
 from hpcseq.runs.folder import Superseded
 from hpcseq.runs.unwritable import Unwritable
+from hpcseq.supervise import cpython_internals
 from hpcseq.supervise.coordinator.restart_loop import coordinate
 from hpcseq.supervise.keeper.keeper import Keeper
 from hpcseq.supervise.placement import KEEPER_SIGNALS
@@ -20,17 +20,16 @@ from hpcseq.supervise.placement import KEEPER_SIGNALS
 
 async def main(task: Task) -> None:
     config = task.run.config()  # it may block: nothing runs in the event loop yet
-    duties = [Keeper(task, config).serve()]
+    coroutines = [Keeper(task, config).serve()]
     if task.task_index == 0:
-        duties.append(coordinate(task, config))
+        coroutines.append(coordinate(task, config))
     try:
-        await asyncio.gather(*duties)
+        await asyncio.gather(*coroutines)
     except Unwritable as error:
         sys.exit(f"hpcseq: {error.complaint(task.run.dir.parent)}")
 
 
-# Before Python 3.11.5, vfork stops every thread until an exec that may wait for a file server.
-subprocess._USE_VFORK = False  # type: ignore[misc]
+cpython_internals.avoid_vfork()
 signal.pthread_sigmask(signal.SIG_SETMASK, KEEPER_SIGNALS)
 try:
     asyncio.run(main(task_of(sys.argv[1:])))

@@ -59,7 +59,7 @@ def check(cluster: Cluster, nodes: int, master: str) -> list[CheckResult]:
 
 
 def check_route(cluster: Cluster, start: Start, keeper_port: int) -> list[CheckResult]:
-    """On a node other than the first, check that a MASTER_ADDR of the user's choice leads there.
+    """Check, from another node, that a MASTER_ADDR of the user's choice leads to the first.
 
     Otherwise the ranks would wait for each other in silence for half an hour.
     """

@@ -14,30 +14,31 @@ from hpcseq.runs.folder import RunFolder
 
 
 def config() -> Config:
-    """The run's frozen config."""
+    """Return the run's frozen config, or the defaults if hpcseq did not start this program."""
     file = os.environ.get(variables.CONFIG)
     return frozen.load(Path(file)) if file else Config()
 
 
 def run() -> RunFolder | None:
-    """None when the program was started by hand and given no folder: it then saves nothing."""
+    """Return the run's folder, or None if the program was started by hand and given none."""
     folder = os.environ.get(variables.RUN_DIR)
     return RunFolder(Path(folder).absolute()) if folder else None
 
 
 def published_before(name: str) -> bytes | None:
-    """A file that the run published, if it has a checkpoint to go on from."""
+    """Return the bytes of a file that the run published, if it has a checkpoint to resume from."""
     if (own := run()) and own.checkpoints.steps() and files.exists(own.dir / name):
         return files.read_bytes(own.dir / name)
     return None
 
 
 def attempt() -> int:
-    """0 with no keeper."""
+    """Return the attempt's number, or 0 with no keeper."""
     return int(os.environ.get(variables.ATTEMPT) or 0)
 
 
 def staging_dir(run: RunFolder) -> Path:
+    """Return the folder in which files are written before they are renamed into place."""
     if attempt():
         return run.staging_dir(attempt())
     run.standalone_staging_dir.mkdir(parents=True, exist_ok=True)
@@ -54,12 +55,13 @@ def exit_if_superseded(run: RunFolder) -> None:
 
 
 def shared_memory_folder() -> SharedMemoryFolder | None:
-    """None with no keeper, or where a container hides its files."""
+    """Return the folder shared with the keeper, or None without one or if a container hides it."""
     folder = Path(os.environ.get(variables.SHARED_MEMORY) or os.devnull)
     return SharedMemoryFolder(folder) if folder.is_dir() else None
 
 
 @cache
 def heartbeat() -> Heartbeat:
+    """Return the page that the keeper reads, or with no keeper a private one."""
     shared = shared_memory_folder()
     return Heartbeat.open(shared.heartbeat) if shared else Heartbeat()

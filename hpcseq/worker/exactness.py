@@ -52,6 +52,7 @@ def report(reason: str) -> None:
 
 
 def other_batch(which: str, finding: str = "is not what it was before the restart") -> str:
+    """Return the reason to report for a batch that differs."""
     return (
         f"{which} {finding}; the data must follow from the epoch, the global generators and the "
         "loader's own, and not from the weights, an earlier in-place shuffle, another generator "
@@ -60,6 +61,7 @@ def other_batch(which: str, finding: str = "is not what it was before the restar
 
 
 def other_ranks(saved: int, now: int) -> str:
+    """Return the reason to report when the number of ranks has changed."""
     return f"the number of ranks was {saved} at the checkpoint, and is now {now}"
 
 
@@ -72,7 +74,10 @@ def check_checkpoint(ranks: Sequence[dict[str, Any]], size: int) -> None:
 
 
 def check_own_iterators(read_before: list[int]) -> None:
-    """After a resume's first step, given `loaders.batches_read()` from before it."""
+    """Report a `DataLoader` that has started over, once a resume's first step is done.
+
+    `read_before` is `loaders.batches_read()` from before that step.
+    """
     if max(read_before, default=0) > 1:  # the program has found its place by itself
         return
     if sum(loaders.batches_read()) > sum(read_before):
@@ -80,7 +85,10 @@ def check_own_iterators(read_before: list[int]) -> None:
 
 
 def check_ddp() -> None:
-    """Look at every wrapper, since many programs give the Loop only the model inside."""
+    """Report a DDP wrapper that will sum in another order than before.
+
+    This looks at every live wrapper, since many programs give the Loop only the model inside.
+    """
     wrappers = loaders.live(DistributedDataParallel, *DistributedDataParallel.__subclasses__())
     if any(map(_regroups_buckets, wrappers)):
         report(_DDP_BUCKETS)
@@ -108,7 +116,7 @@ class Accumulation:
         self._has_updated = False
 
     def end_epoch(self) -> None:
-        """The end of an epoch may apply what is left."""
+        """Note whether the code at an epoch's end has applied the gradients that were left."""
         self.is_under_way &= not self._has_updated and self._has_gradients()
         self._has_updated = False
 
@@ -151,10 +159,10 @@ class NextBatch:
             self.record(step, batch)
 
     def check_first(self, step: int, epoch: int, batch: object, early: dict[int, int]) -> None:
-        """Given an epoch's first batch, keep `early` up to date: its digest in each early epoch.
+        """Report an epoch whose first batch repeats epoch 0's, though other epochs begin otherwise.
 
-        If the last attempt died before this batch, all that can show is that the data has started
-        over: it is epoch 0's batch again, though epochs do not all begin alike.
+        That is the only check left if the last attempt died before this batch. `early` holds the
+        digest of each early epoch's first batch, and is updated here.
         """
         if not self._file:
             return

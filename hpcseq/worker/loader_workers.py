@@ -14,7 +14,7 @@ _THREAD = "hpcseq-shield"
 
 @cache
 def shield() -> None:
-    """From now on, new workers of any `DataLoader` heed SIGTERM only from their owner.
+    """Make every later `DataLoader` worker ignore SIGTERM, unless its owner sent it.
 
     Forked ones inherit a patch. The others start as new programs, and need a keeper's
     `sitecustomize` to shield them.

@@ -13,7 +13,7 @@ from hpcseq.worker import randomness, torch_internals
 
 
 def parts(loader: object) -> list[Any]:
-    """The loader, its dataset and its samplers. Any of them may be None."""
+    """Return the loader, its dataset and its samplers. Any of them may be None."""
     batch_sampler = getattr(loader, "batch_sampler", None)
     wrapped = getattr(batch_sampler, "batch_sampler", None)  # by accelerate
     samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler, wrapped)]
@@ -21,7 +21,7 @@ def parts(loader: object) -> list[Any]:
 
 
 def generators(loader: object) -> list[torch.Generator]:
-    """The generators of the loader's own. Checkpoints depend on their order."""
+    """Return the loader's own random generators. Checkpoints depend on their order."""
     found = (getattr(part, "generator", None) for part in parts(loader))
     return [generator for generator in found if isinstance(generator, torch.Generator)]
 
@@ -33,17 +33,17 @@ def length(loader: Any) -> int | None:
 
 
 def is_stateful(loader: object) -> bool:
-    """Whether the loader can save its own place. accelerate's has the methods in any case."""
+    """Return whether the loader can save its position. accelerate's has the methods regardless."""
     return hasattr(loader, "load_state_dict") and getattr(loader, "use_stateful_dataloader", True)
 
 
 def has_stateful_workers(loader: object) -> bool:
-    """Whether it saves its own place but has workers, whose random state it may leave out."""
+    """Return whether it saves its position but has workers, whose random state it may leave out."""
     return is_stateful(loader) and getattr(loader, "num_workers", 0) > 0
 
 
 def may_remember_draws(loader: Any) -> bool:
-    """Whether a random number drawn for one batch may decide a later one, as in a shuffle buffer.
+    """Return whether one batch's random numbers may affect later ones, as in a shuffle buffer.
 
     torch's own samplers draw all that they need for the first batch.
     """
@@ -55,7 +55,7 @@ def may_remember_draws(loader: Any) -> bool:
 
 
 def batches_read() -> list[int]:
-    """The batches taken from each open iterator of a plain `DataLoader` with torch's samplers.
+    """Count the batches taken from each open iterator of a `DataLoader` with torch's samplers.
 
     Such an iterator can only have begun at the start of its data.
     """
@@ -115,6 +115,6 @@ class PersistentWorkers:
 
 
 def _name(loader: DataLoader[Any]) -> str:
-    """What tells a loader from the others, in the next process too."""
+    """Return a name that tells this loader from the others, and is the same after a restart."""
     kinds = " ".join(type(part).__name__ for part in parts(loader))
     return f"{kinds} {length(loader.dataset)} {loader.batch_size}"

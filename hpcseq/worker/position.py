@@ -18,7 +18,7 @@ _END: Any = object()
 
 @dataclass
 class Position:
-    """Stored field by field in checkpoints, so a new field needs a default."""
+    """A rank's position in its data. Checkpoints store its fields, so a new one needs a default."""
 
     epoch: int = 0
     taken: int = 0  # batches of this epoch
@@ -56,11 +56,11 @@ class Position:
         self.generators = _generator_states(loader)
 
     def needs_draws(self, loader: object) -> bool:
-        """Whether the loader comes back to this place only with the help of `draws`."""
+        """Return whether a replay needs `draws` to bring the loader back to this position."""
         return self.draws != {} and loaders.may_remember_draws(loader)
 
     def without_draws(self, loader: object) -> dict[str, Any]:
-        """The fields, in a size that can be copied at every step."""
+        """Return the fields without the bulky ones, so that they can be copied at every step."""
         first_drawn = min(self.draws or [self.taken + 1])
         return vars(self) | {
             "loader_state": None,

@@ -23,7 +23,7 @@ class Publisher:
 
     @contextmanager
     def draft(self, name: str) -> Iterator[Path]:
-        """A path that no other rank writes to. What is left there is removed."""
+        """Give a path that no other rank writes to, and afterwards remove what is left there."""
         folder = self._staging / f"draft-{secrets.token_hex(6)}"
         unwritable.retry(folder.mkdir)
         try:

@@ -38,7 +38,7 @@ def restore(state: State) -> None:
 
 
 def changes(before: State, after: State) -> State:
-    """Those generators of `after` that stood elsewhere in `before`."""
+    """Return the states in `after` that differ from those in `before`."""
     return {name: state for name, state in after.items() if before.get(name) != state}
 
 

@@ -1,7 +1,7 @@
 """The adapter for torch: no other module of hpcseq uses a private name of torch's.
 
 torch may change these names in any release, so check this file first after an upgrade. The tests
-run on torch 2.13, and parts of them have run on 2.8 to 2.16 (see docs/clusters.md). What needs CUDA
+run on torch 2.13, and parts of them have run on 2.8 to 2.16 (see docs/tested.md). What needs CUDA
 or NCCL has run only against stand-ins.
 """
 

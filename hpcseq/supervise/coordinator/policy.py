@@ -39,7 +39,7 @@ def _by_cause(history: Sequence[Attempt], policy: Restart) -> Decision:
 
     exclude = _suspects(history)
     if failure.cause in _INTERRUPTIONS:
-        return Decision("requeue", "to go on in a new allocation", exclude=exclude)
+        return Decision("requeue", "to continue in a new allocation", exclude=exclude)
     delay_s = min(_MAX_DELAY_S, 2 ** (len(stalled) - 2)) if len(stalled) > 1 else 0
     used = sum(attempt.allocation == last.allocation for attempt in history) - 1
     if failure.cause == "node_lost":

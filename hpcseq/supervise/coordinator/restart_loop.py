@@ -93,10 +93,10 @@ def _take_over(task: Task, config: Config, log: EventLog) -> bool:
 
 async def _while_claimed(task: Task, work: Awaitable[object]) -> None:
     """Await the work, or cancel it and raise Superseded if the run is lost first."""
-    duties = [asyncio.ensure_future(duty) for duty in (work, _watch_claim(task))]
-    done, pending = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
-    for duty in pending:
-        duty.cancel()
+    futures = [asyncio.ensure_future(future) for future in (work, _watch_claim(task))]
+    done, pending = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    for future in pending:
+        future.cancel()
     await asyncio.gather(*done)
 
 

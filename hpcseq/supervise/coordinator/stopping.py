@@ -30,12 +30,12 @@ class StopMonitor:
         self._log = log
         self._may_requeue = config.restart.enabled
         self._is_job_ending = False
-        duties = (self.limit.follow(), self._watch_time_limit(), self._watch_signals())
-        self._duties = [asyncio.create_task(duty) for duty in duties]
+        watchers = (self.limit.follow(), self._watch_time_limit(), self._watch_signals())
+        self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
 
     def close(self) -> None:
-        for duty in self._duties:
-            duty.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
 
     def is_requested(self) -> bool:
         """Return whether to stop. After a signal that is known before its cause is."""

@@ -125,10 +125,10 @@ class Keeper:
             self._link.send(messages.Ended(placement.rank, self._host, 1, refusal))
             return
         self._link.send(messages.Started(rank.pid, self._starter.was_warm))
-        duties = [asyncio.create_task(self._obey(rank)), asyncio.create_task(rank.watch_output())]
+        tasks = [asyncio.create_task(self._obey(rank)), asyncio.create_task(rank.watch_output())]
         ended = await rank.wait()
-        for duty in duties:
-            duty.cancel()
+        for task in tasks:
+            task.cancel()
         self._rank = None
         self._link.send(ended)
 
@@ -157,10 +157,10 @@ class Keeper:
         try:
             while not isinstance(order := await self._orders.get(), messages.Kill):
                 if isinstance(order, messages.Stop):
-                    duty = rank.request_stop(order.after_signal)
+                    work = rank.request_stop(order.after_signal)
                 else:
-                    duty = self._let_save(rank, order)
-                saves.append(asyncio.create_task(duty))
+                    work = self._let_save(rank, order)
+                saves.append(asyncio.create_task(work))
             if order.after_saving:
                 await asyncio.gather(*saves)
         finally:

@@ -28,7 +28,7 @@ _STOP_FLAG = 1  # the offset of `stop` in `hpcseq.ipc.heartbeat.Heartbeat`
 
 
 def shield_if_worker() -> None:
-    """In a `multiprocessing` worker and its forks, heed SIGTERM only from their owner."""
+    """Make a `multiprocessing` worker, and its forks, ignore SIGTERM unless its owner sent it."""
     argv = getattr(sys, "orig_argv", [])
     command = argv[-len(sys.argv)] if argv and sys.argv[0] == "-c" else ""
     is_server = "from multiprocessing.forkserver import main" in command

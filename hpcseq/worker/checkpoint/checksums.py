@@ -18,7 +18,7 @@ _WORD_BYTES, _ROW_WORDS, _LAST_ROW_WORDS = 8, 1021, 509
 class Checksum:
     """One checksum of many tensors, cheap enough for every step: a single read of each.
 
-    It holds views, so it follows writes but not a change of storage. It passes over the tensors
+    It holds views, so it follows writes but not a change of storage. It skips the tensors
     that `_memory_of` cannot view, and misses values that only swap places within a column.
     """
 
@@ -60,7 +60,7 @@ def digest(tensor: Tensor) -> bytes:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether its values are simply those in its storage."""
+    """Return whether a tensor's values are simply those in its storage."""
     return (
         tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
@@ -70,7 +70,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _memory_of(tensor: Tensor) -> Tensor | None:
-    """A view of its memory, or None unless it is plain and has no gaps or overlaps."""
+    """Return a view of a tensor's memory, or None unless it is plain, with no gaps or overlaps."""
     if not is_plain(tensor):
         return None
     axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
@@ -79,7 +79,7 @@ def _memory_of(tensor: Tensor) -> Tensor | None:
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:
-    """A plain tensor's bytes in row-major order. A view if it is contiguous."""
+    """Return a plain tensor's bytes in row-major order, as a view if it is contiguous."""
     return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 

@@ -109,7 +109,7 @@ def _for_another_world_size(
     if lost and peers.rank == 0:
         exactness.report(
             f"the state of {' and '.join(lost)} differed between the {index.size} ranks that "
-            f"saved it, and all {peers.size} go on with rank 0's"
+            f"saved it, and all {peers.size} continue with rank 0's"
         )
     return states
 

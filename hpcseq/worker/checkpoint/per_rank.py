@@ -59,7 +59,7 @@ def compare(
 
 
 def without(state: Any, shared: list[str]) -> dict[str, Any]:
-    """An object's entry in a rank's file, which leaves the tensors at these paths to rank 0's."""
+    """Return an object's entry for a rank's file, without the tensors it shares with rank 0."""
     return {"state": _replaced(state, dict.fromkeys(shared)), "shared": shared}
 
 
@@ -70,7 +70,7 @@ def completed(entry: Mapping[str, Any], first: Any) -> Any:
 
 
 def shard_key(key: str, shard: Any, index: RankIndex | None) -> str:
-    """The name of a DTensor in `shards/`. Pipeline stages have other tensors at the same paths."""
+    """Return a DTensor's name in `shards/`. Pipeline stages use one path for several tensors."""
     for name, owners in index.meshes.items() if index else ():
         if key.startswith(f"[{name!r}]") and (owner := owners.get(_label(_mesh(shard)))):
             return f"{key}@{owner}"
@@ -155,7 +155,7 @@ def _warn_of_gathered(name: str) -> None:
 
 
 def _mesh_owners(held: Mapping[int, Summary]) -> dict[str, int]:
-    """For each mesh whose DTensors are not rank 0's, the lowest rank that has the same."""
+    """Return, for each mesh whose DTensors are not rank 0's, the lowest rank that has them."""
     first_with: dict[object, int] = {}
     owners = {}
     for mesh in sorted({mesh for each in held.values() for mesh in each.shards}, key=min):

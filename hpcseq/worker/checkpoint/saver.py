@@ -1,7 +1,7 @@
 """When a checkpoint is due, and the path that every save takes but a just-in-time one.
 
 1. Rank 0 creates a draft folder inside the attempt's staging folder.
-2. Every rank stages its part: its `Writer` takes whatever training would go on to change.
+2. Every rank stages its part: its `Writer` copies whatever the next step would change.
 3. Every rank writes its part, in a background thread if the state is large.
 4. Rank 0 commits the draft by an atomic rename, and prunes old checkpoints.
 
