@@ -45,7 +45,6 @@ class SharedStates:
         self._entries: dict[RunFolder, _Entry] = {}
         self._expires = math.inf
         self._asked_for: set[RunFolder] = set()
-        self._invalidated: set[RunFolder] = set()
         self._misses = 0
 
     def add(self, run: RunFolder) -> None:
@@ -61,7 +60,6 @@ class SharedStates:
             for run in runs:
                 self._entries.pop(run, None)
                 self._asked_for.discard(run)
-                self._invalidated.add(RunFolder(run.dir))
 
     def record_ends(self, statuses: Iterable[Status]) -> None:
         """Take in how runs have ended, which an earlier answer of the scheduler may not show."""
@@ -86,11 +84,10 @@ class SharedStates:
     def _look_at_all(self, run: RunFolder) -> Status:
         """Look at the run together with all others in use that have no entry, and return it."""
         runs = dict.fromkeys([run, *self._in_use.values()])
-        if run not in self._invalidated:
-            self._misses += 1
-            # As in `[Run(dir).state for dir in dirs]`, where no two objects live at one time.
-            if self._misses == _MISSES_BEFORE_WHOLE_SWEEP + 1:
-                runs |= dict.fromkeys(_runs_of_same_name(run))
+        self._misses += 1
+        # As in `[Run(dir).state for dir in dirs]`, where no two objects live at one time.
+        if self._misses == _MISSES_BEFORE_WHOLE_SWEEP + 1:
+            runs |= dict.fromkeys(_runs_of_same_name(run))
         observer = Observer(skips_damaged=True)
         for status in observer.look([each for each in runs if each not in self._entries]):
             self._entries[status.run] = _Entry(status, observer)
