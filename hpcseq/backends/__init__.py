@@ -18,6 +18,7 @@ from hpcseq.runs.records import Submission
 LOCAL: Backend = LocalBackend()
 SLURM: Backend = SlurmBackend()
 # Work on several backends goes in this order, so that a scheduler that is down holds up no other.
+# `detect` takes the last one that `is_here`, so one that users must opt into goes before SLURM.
 ALL = (LOCAL, SLURM)
 
 
@@ -32,7 +33,7 @@ def of_submission(submission: Submission) -> Backend:
 
 
 def detect() -> Backend:
-    """Return the scheduler that this machine belongs to, or else `LOCAL`."""
+    """Return the default backend of the Hydra launcher: this machine's scheduler, or `LOCAL`."""
     return next(backend for backend in reversed(ALL) if backend.is_here())
 
 

@@ -1,18 +1,28 @@
 """What hpcseq needs from a backend: a place where runs get their machines.
 
-A backend has two sides. Submitters and observers hold a `Backend`, and the keepers inside a job
-hold an `Allocation`. Between them a backend has one duty: for each run of a batch, start one
-`python -m hpcseq.supervise WORDS...` for each rank, and once those have all exited, have
-`finalize.after_keepers` called. Slurm's batch script does that with `hpcseq.supervise.epilogue`.
+A backend has two sides. Commands hold a `Backend`, and the keepers inside a job hold an
+`Allocation`. Commands submit *batches* (`runs/batch.py`): runs that ask for the same resources, and
+become one job array. For each run of a batch, a backend must:
+
+- start one keeper for each rank, as `python -m hpcseq.supervise` with arguments of its own;
+- once those have all exited, have `finalize.after_keepers` called;
+- start new keepers, under a new `Allocation.name`, if the last attempt's decision is a requeue.
 
 To add a backend:
 
 1. Make a folder beside `local/` and `slurm/`, with a class for each of the two protocols. Keepers
    and `status` import it, so import nothing slow at the top. The local one is the shorter example.
-2. Allow its name as `cluster.kind` in `config/schema.py`, and add `conf/cluster/NAME.yaml`.
-3. In `backends/__init__.py`, add it to `ALL`, and teach `task_of` its WORDS.
-4. Let `of_submission` there recognise it. That takes a new field, with a default, in both
-   `Destination` and the stored `Submission`, which `launch/batches.py` copies it to.
+2. Provide the process that does the three things above. It cannot live in this layer, which may
+   not import `finalize`. There are two ways, and the batch's `Handover` records which was taken:
+   - A *job* of a scheduler. Its script ends with `hpcseq.supervise.epilogue`, and the scheduler
+     runs it again after a requeue. Teach `batch_job_of` to find it; now that knows only Slurm's.
+   - A *queue*: a process in `launch/`, like `local_queue.py`, that loops until its runs have ended.
+     Its runs can be cancelled only from its host.
+3. In `backends/__init__.py`, add it to `ALL`, whose order matters. Teach `task_of` its keepers'
+   arguments, and `of_submission` its submissions. The latter takes a new field, with a default, in
+   both `Destination` and the stored `Submission`, which `launch/batches.py` copies it to.
+4. Allow its name as `cluster.kind` in `config/schema.py`, add `conf/cluster/NAME.yaml`, and list
+   both in `docs/reference.md`.
 """
 
 import signal
@@ -207,7 +217,10 @@ class Allocation(Protocol):
 
     @property
     def name(self) -> str:
-        """A name that changes with every requeue: `JOB.RESTARTS` where jobs have ids."""
+        """A name that is new at each start of the run's keepers, such as Slurm's `JOB.RESTARTS`.
+
+        It names the rendezvous file, and `restart.in_place` counts the attempts that share it.
+        """
 
     @property
     def signals_every_process(self) -> bool:

@@ -20,9 +20,5 @@ When every rank has ended, the coordinator judges those messages:
    were waiting for.
 8. `storage_errors` marks a cause that is a full disk, a quota or a lack of locks.
 
-To recognise another error text, add a row to `error_texts._RULES`, and a case to
-`tests/diagnosis/test_blame.py`. Evidence of another kind needs a field in `Ended`, which
-`RankProcess.wait` fills and `faults.own_fault` reads. A new `Cause` or `FailureCode` is declared in
-`runs/records.py`; `supervise/coordinator/policy.py` decides what follows it, and
-`display/advice.py` what the user is told to try.
+"Adding a cause of failure" in docs/architecture.md says how to extend this.
 """

@@ -1,10 +1,8 @@
 """Injecting faults into a live run, with real signals."""
 
-import os
 import signal
 from typing import NamedTuple
 
-from hpcseq.backends.slurm import commands
 from hpcseq.monitor.status import Status
 
 
@@ -28,11 +26,4 @@ def inject(fault: Fault, status: Status, rank: int) -> bool:
     if target.pid is None:
         return False
     pid = target.keeper_pid if fault.hits_keeper else target.pid
-    try:
-        if status.job_id:
-            commands.signal_process(status.job_id, target.host, pid, fault.signum)
-        else:
-            os.kill(pid, fault.signum)
-    except (ProcessLookupError, commands.SlurmError):
-        return False
-    return True
+    return status.backend.signal_process(status.job_id, target.host, pid, fault.signum)

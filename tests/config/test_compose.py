@@ -4,6 +4,7 @@ import pytest
 
 from hpcseq.config import frozen, sweep
 from hpcseq.config.compose import Composer
+from hpcseq.config.schema import FATAL_CAUSES
 from hpcseq.errors import UsageError
 from tests.harness import REPOSITORY
 
@@ -218,3 +219,8 @@ def test_a_frozen_config_reads_back_the_same(tmp_path):
     (tmp_path / "config.yaml").write_text(frozen.dump(config))
     assert frozen.load(tmp_path / "config.yaml") == config
     assert config.args["text"] == "${x}"
+
+
+def test_restart_always_lists_every_cause_that_would_fail_a_run():
+    [request] = requests("restart=always")
+    assert sorted(request.config.restart.on) == sorted(FATAL_CAUSES)
