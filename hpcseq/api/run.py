@@ -39,9 +39,8 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r})"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        STATES.add(self._folder)
+    def __reduce__(self) -> tuple[type["Run"], tuple[str]]:
+        return type(self), (str(self.dir),)
 
     @property
     def state(self) -> State:
@@ -87,6 +86,3 @@ class Run:
             Exception: `scancel` failed. The message is Slurm's, and the run continues.
         """
         waiting.cancel([self._folder])
-
-
-Run.__module__ = "hpcseq.api"  # the path that pickles store

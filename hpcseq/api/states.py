@@ -5,6 +5,7 @@ that would be a thousand calls of `squeue`.
 """
 
 import math
+import os
 import threading
 import time
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from hpcseq.console import notice
 from hpcseq.errors import UsageError
 from hpcseq.monitor.status import Observer, Status
 from hpcseq.runs.folder import RunFolder
@@ -39,7 +41,12 @@ class SharedStates:
         self._lock = threading.Lock()
         # By `id`, since two objects for one folder are equal, and either may be freed first.
         self._in_use: WeakValueDictionary[int, RunFolder] = WeakValueDictionary()
+        self._has_complained = False  # of the scheduler's present outage
         self._clear()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()  # the thread that held it may not exist in a fork
 
     def _clear(self) -> None:
         self._entries: dict[RunFolder, _Entry] = {}
@@ -88,9 +95,12 @@ class SharedStates:
         # As in `[Run(dir).state for dir in dirs]`, where no two objects live at one time.
         if self._misses == _MISSES_BEFORE_WHOLE_SWEEP + 1:
             runs |= dict.fromkeys(_runs_of_same_name(run))
-        observer = Observer(skips_damaged=True)
+        observer = Observer(skips_damaged=True, warns=False)
         for status in observer.look([each for each in runs if each not in self._entries]):
             self._entries[status.run] = _Entry(status, observer)
+        if observer.complaint and not self._has_complained:
+            notice(observer.complaint)
+        self._has_complained = bool(observer.complaint)
         self._expires = min(self._expires, time.monotonic() + _MAX_AGE_S)
         if run in self._entries:
             return self._entries[run].status

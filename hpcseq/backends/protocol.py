@@ -23,6 +23,9 @@ To add a backend:
    both `Destination` and the stored `Submission`, which `launch/batches.py` copies it to.
 4. Allow its name as `cluster.kind` in `config/schema.py`, add `conf/cluster/NAME.yaml`, and list
    both in `docs/reference.md`.
+
+The messages in `supervise/coordinator/` about down nodes and refused requeues name Slurm, since no
+other backend has those.
 """
 
 import signal

@@ -37,7 +37,7 @@ def _dispatch(words: list[str]) -> int:
     try:
         return int(import_module(f"hpcseq.cli.{name}").main(args))
     except BackendError as error:
-        raise UsageError(f"Slurm failed ({error}); try again when `squeue` works") from None
+        raise error.for_user() from None
 
 
 def main() -> NoReturn:

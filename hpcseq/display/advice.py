@@ -1,5 +1,6 @@
 """What to try after a failure."""
 
+from hpcseq.diagnosis import storage_errors
 from hpcseq.display import output
 from hpcseq.runs import files, unwritable
 from hpcseq.runs.folder import RunFolder
@@ -50,16 +51,18 @@ def for_failure(run: RunFolder, attempt: int, failure: Failure, decision: Decisi
 
 def _storage_tip(run: RunFolder, failure: Failure) -> str | None:
     root, free_mb = run.dir.parent, run.free_mb()
-    if failure.code == "quota_exceeded":
+    # Release 0.1 recorded no codes.
+    code = failure.code or storage_errors.code_of(failure.message, failure.stack)
+    if code == "quota_exceeded":
         return (
             f"your quota of bytes or files is used up, though the disk of {root} may "
             "have room; see `quota -s` or `lfs quota`, and free some with `hpcseq clean`"
         )
-    if failure.code == "no_locks":
+    if code == "no_locks":
         return "this file system has no locks; point the library that locks to a local folder"
-    if failure.code == "disk_full" and unwritable.is_out_of_inodes(root):
+    if code == "disk_full" and unwritable.is_out_of_inodes(root):
         return f"delete files on the disk of {root}: it has no inodes left (see `df -i`)"
-    if failure.code == "disk_full" or free_mb < unwritable.MIN_FREE_MB:
+    if code == "disk_full" or free_mb < unwritable.MIN_FREE_MB:
         return f"make room: the disk of {root} has {free_mb} MB free"
     return None
 

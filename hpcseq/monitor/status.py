@@ -108,8 +108,9 @@ class Observer:
     that is new to it. Use it from one thread at a time.
     """
 
-    def __init__(self, *, skips_damaged: bool = False) -> None:
-        self._skips_damaged = skips_damaged
+    def __init__(self, *, skips_damaged: bool = False, warns: bool = True) -> None:
+        """With `warns`, it tells the user once of each outage and of each run that it skips."""
+        self._skips_damaged, self._warns = skips_damaged, warns
         self._damaged: set[RunFolder] = set()
         self._caches = {backend: _JobCache(backend) for backend in backends.ALL}
         # Both by the batch's name.
@@ -179,7 +180,10 @@ class Observer:
             submitted = (self._with_handover(status).submitted for status in unended)
             cache.refresh([each for each in submitted if each.job_id or each.queue])
         except BackendError as error:
+            is_new = not cache.complaint
             cache.fail(error)
+            if is_new and self._warns and cache.complaint:
+                notice(cache.complaint)
 
     def _without_handover(self, statuses: Sequence[Status]) -> set[JobBatch]:
         by_name = {s.submission.batch: s for s in statuses if s.submission and not s.handover}
@@ -215,7 +219,7 @@ class Observer:
         except (UsageError, OSError) as error:
             if not self._skips_damaged:
                 raise
-            if run not in self._damaged:
+            if self._warns and run not in self._damaged:
                 self._damaged.add(run)
                 warn_skipped(run.id, error)
 
@@ -250,11 +254,9 @@ class _JobCache:
         self.complaint = None
 
     def fail(self, error: BackendError) -> None:
-        """Note that the backend could not be asked, and tell the user once for each outage."""
-        complaint = f"{self.backend.name} cannot be asked ({error}); states may be out of date"
-        if not self.complaint:
-            notice(complaint)
-        self.complaint, self._failed_at = complaint, time.monotonic()
+        """Note that the backend could not be asked."""
+        self.complaint = f"{self.backend.name} cannot be asked ({error}); states may be out of date"
+        self._failed_at = time.monotonic()
         # Only the news that a job is another cluster's cannot go out of date.
         self._answers = {
             run: answer

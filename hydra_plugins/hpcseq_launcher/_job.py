@@ -3,11 +3,15 @@
 Stored runs hold this command, so the module must keep its name.
 """
 
+import io
 import os
 import pickle
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import cloudpickle
 from hydra.core.hydra_config import HydraConfig
@@ -37,11 +41,33 @@ def result_file(run_dir: Path, attempt: int, rank: int) -> Path:
     return run_dir / f"hydra-result-{attempt}-{rank}.pkl"
 
 
+class _JobUnpickler(pickle.Unpickler):
+    """Loads a job whose pickle names modules that hpcseq has since moved.
+
+    For a function that uses `hpcseq`, cloudpickle stores an import of each loaded submodule whose
+    name the function mentions. So `cfg.scheduler` made release 0.1 store `hpcseq.scheduler`.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("cloudpickle") and name == "subimport":
+            return _import_unless_moved
+        return super().find_class(module, name)
+
+
+def _import_unless_moved(name: str) -> ModuleType | None:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("hpcseq."):
+            return None
+        raise
+
+
 def main(path: Path) -> None:
     stored_format, *parts = pickle.loads(files.read_bytes(path))
     refuse_newer(path, stored_format, _FORMAT)
     sys.path[:], sys.argv[:], job = parts
-    context, task, config, singletons = pickle.loads(job)
+    context, task, config, singletons = _JobUnpickler(io.BytesIO(job)).load()
     Singleton.set_state(singletons)
     setup_globals()
     HydraConfig.instance().set_config(config)

@@ -80,3 +80,14 @@ def test_a_damaged_or_deleted_run_spoils_only_its_own_state():
     assert (whole.state, deleted.state) == ("queued", "failed")
     with pytest.raises(hpcseq.UsageError):
         _ = damaged.state
+
+
+def test_an_outage_is_told_once_and_another_runs_damage_not_at_all(slurm_user, monkeypatch, capsys):
+    run, damaged = held("seed=1,2")
+    (damaged.dir / "submissions/1/submission.json").write_text("{")
+    slurm_user.wrap("squeue", "echo 'Unable to contact slurm controller' >&2; exit 1")
+    monkeypatch.setattr(states, "_MAX_AGE_S", 0)
+    capsys.readouterr()
+    assert [run.state for _ in range(3)] == ["queued"] * 3
+    [line] = capsys.readouterr().err.splitlines()
+    assert "Slurm cannot be asked" in line

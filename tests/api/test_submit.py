@@ -35,10 +35,10 @@ def test_a_run_can_be_waited_for_with_a_limit_and_cancelled():
     assert run.wait() == "cancelled"
 
 
-def test_a_run_is_pickled_by_its_public_path():
+def test_a_run_is_pickled_as_its_folder_alone():
     [run] = hpcseq.submit(command=["true"])
     pickled = pickle.dumps(run, protocol=0)
-    assert b"hpcseq.api\nRun\n" in pickled
+    assert b"RunFolder" not in pickled
     assert pickle.loads(pickled).wait() == run.state == "completed"
 
 

@@ -127,7 +127,7 @@ class Top(App[None]):
             if found := work():
                 self.post_message(Arrived(found))
         except BackendError as error:
-            self.post_message(Arrived(f"Slurm failed ({error})"))
+            self.post_message(Arrived(str(error.for_user())))
         except (UsageError, OSError) as error:
             self.post_message(Arrived(str(error)))
         except Exception as bug:

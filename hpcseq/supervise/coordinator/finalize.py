@@ -73,6 +73,7 @@ def _record_end(write: Callable[[], unwritable.Result]) -> unwritable.Result:
 def _decide(run: RunFolder, config: Config, attempt: Attempt, ended: float) -> Decision:
     if attempt.failure and attempt.failure.cause == "exit" and not run.free_mb():
         attempt.failure.message = "No space left on device, so the rank could not log its error"
+        attempt.failure.code = "disk_full"
     run.revoke_staging(attempt.number)
     earlier = [
         other
