@@ -36,9 +36,9 @@ def test_the_users_choice_is_followed_or_reported(nodes, interface, wanted, mast
 
 @pytest.mark.usefixtures("node")
 def test_gloo_takes_the_keepers_interface_and_nccl_only_a_chosen_one():
-    assert network.found_variables(2, "192.0.2.1") == {"GLOO_SOCKET_IFNAME": "eth0"}
-    assert network.found_variables(1, "127.0.0.1") == {}
-    assert network.chosen_variables(Cluster(interface="ib0"), 2)["NCCL_SOCKET_IFNAME"] == "=ib0"
+    assert network.default_variables(2, "192.0.2.1") == {"GLOO_SOCKET_IFNAME": "eth0"}
+    assert network.default_variables(1, "127.0.0.1") == {}
+    assert network.interface_variables(Cluster(interface="ib0"), 2)["NCCL_SOCKET_IFNAME"] == "=ib0"
 
 
 def test_a_master_address_of_another_job_is_replaced_with_a_warning(user):

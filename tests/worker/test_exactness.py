@@ -191,6 +191,6 @@ for step in loop.steps(3):
 
 def test_the_log_and_why_say_what_the_ranks_make_inexact(user):
     run = user.run("resources.procs_per_node=3", "checkpoint.every=1", *python(THREE_RANKS), code=1)
+    assert "not exact: DistributedDataParallel regroups" in user("why", run["id"]).stdout
     user("resume", run["id"], "resources.procs_per_node=1")
     assert "not exact: the number of ranks was 3" in user("logs", run["id"]).stdout
-    assert "not exact: DistributedDataParallel regroups" in user("why", run["id"]).stdout
