@@ -85,7 +85,8 @@ def test_the_tutorial_prints_what_it_shows(slurm_user):
         if kind == "sh":
             printed = slurm_user.shell("bash", "-ec", text)
         elif kind == "text":
-            shown, printed = comparable(text), comparable(printed)
+            shown = comparable(text).replace("...\n", "...")  # it may stand for no line
+            printed = comparable(printed)
             assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
         else:
             name = re.match(r" ?# (\S+)\n", text)[1]
