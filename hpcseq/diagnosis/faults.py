@@ -17,6 +17,8 @@ _LOADER_WORKER = re.compile(
 _BROKEN_PIPE = re.compile(
     r"EOFError|BrokenPipeError|Connection(Reset|Refused)Error|FileNotFoundError"
 )
+# Network clients have a connection.py too. `multiprocess` is the fork that `datasets` uses.
+_WORKER_PIPE_FILE = re.compile(r"/multiprocess(ing)?/connection\.py")
 _SIGNALS_BY_DESCRIPTION = {signal.strsignal(signum): signum.name for signum in signal.Signals}
 
 
@@ -134,7 +136,7 @@ def _is_from_dead_worker(error: str, log: ParsedLog) -> bool:
     """Return whether a worker process died, which the rank may hear of only through a pipe."""
     if _LOADER_WORKER.search("\n".join(log.errors)) or "BrokenProcessPool" in error:
         return True
-    return bool(_BROKEN_PIPE.match(error)) and "/connection.py" in log.traceback
+    return bool(_BROKEN_PIPE.match(error) and _WORKER_PIPE_FILE.search(log.traceback))
 
 
 def _from_dead_worker(ended: Ended) -> Failure:

@@ -22,8 +22,8 @@ WATCHDOG = (
 WAITING = "/lib/site-packages/torch/distributed/distributed_c10d.py"
 
 
-def traceback(error):
-    return f'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n{error}\n'
+def traceback(error, file="train.py"):
+    return f'Traceback (most recent call last):\n  File "{file}", line 3, in <module>\n{error}\n'
 
 
 def dump(file="train.py", fatal="Aborted", function="<module>"):
@@ -67,6 +67,21 @@ def ended(tmp_path):
 def test_errors_are_sorted_by_their_text(ended, error, cause):
     found = blame([ended(1, 1, traceback(RESET)), ended(0, 1, traceback(error))])
     assert (found.cause, found.rank, found.victims) == (cause, 0, [1])
+
+
+@pytest.mark.parametrize(
+    ("package", "cause"),
+    [
+        ("multiprocessing", "signal"),
+        ("multiprocess", "signal"),
+        ("urllib3/util", "exception"),
+        ("redis", "exception"),
+    ],
+)
+def test_only_a_broken_connection_to_a_worker_means_that_a_worker_died(ended, package, cause):
+    refused = "ConnectionRefusedError: [Errno 111] Connection refused"
+    log = traceback(refused, file=f"/lib/{package}/connection.py")
+    assert blame([ended(0, 1, log)]).cause == cause
 
 
 def test_no_order_of_arrival_gets_a_victim_blamed(ended):
