@@ -18,7 +18,7 @@ from hpcseq.runs.records import Submission
 LOCAL: Backend = LocalBackend()
 SLURM: Backend = SlurmBackend()
 # Work on several backends goes in this order, so that a scheduler that is down holds up no other.
-# `detect` takes the last one that `is_here`, so one that users must opt into goes before SLURM.
+# `detect` takes the last one that `is_here`. LOCAL always is, so one before it is never detected.
 ALL = (LOCAL, SLURM)
 
 

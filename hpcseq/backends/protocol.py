@@ -15,17 +15,21 @@ To add a backend:
 2. Provide the process that does the three things above. It cannot live in this layer, which may
    not import `finalize`. There are two ways, and the batch's `Handover` records which was taken:
    - A *job* of a scheduler. Its script ends with `hpcseq.supervise.epilogue`, and the scheduler
-     runs it again after a requeue. Teach `batch_job_of` to find it; now that knows only Slurm's.
+     runs it again after a requeue. Teach `batch_job_of` to tell it from Slurm's by the
+     scheduler's environment variables. Outside a backend a job's id is `JOB`, or `JOB_INDEX` in an
+     array, so translate if the scheduler spells it otherwise.
    - A *queue*: a process in `launch/`, like `local_queue.py`, that loops until its runs have ended.
      Its runs can be cancelled only from its host.
 3. In `backends/__init__.py`, add it to `ALL`, whose order matters. Teach `task_of` its keepers'
    arguments, and `of_submission` its submissions. The latter takes a new field, with a default, in
    both `Destination` and the stored `Submission`, which `launch/batches.py` copies it to.
-4. Allow its name as `cluster.kind` in `config/schema.py`, add `conf/cluster/NAME.yaml`, and list
-   both in `docs/reference.md`.
+4. In `config/schema.py`, allow its name as `cluster.kind`, and add its own options to `Cluster`.
+   Add `conf/cluster/NAME.yaml`. List it in `docs/reference.md`, and under the Hydra launcher's
+   `cluster` key in `docs/submitting.md`.
+5. Add it to `protected_modules` in `pyproject.toml`, and test it in `tests/backends/NAME/`.
 
-The messages in `supervise/coordinator/` about down nodes and refused requeues name Slurm, since no
-other backend has those.
+Slurm is the only scheduler so far, so some messages and help texts outside this package name it or
+sbatch. `finalize` also searches the job's output for srun's report of a node that failed to start.
 """
 
 import signal
@@ -220,9 +224,11 @@ class Allocation(Protocol):
 
     @property
     def name(self) -> str:
-        """A name that is new at each start of the run's keepers, such as Slurm's `JOB.RESTARTS`.
+        """A name that is new at each start of the run's keepers.
 
-        It names the rendezvous file, and `restart.in_place` counts the attempts that share it.
+        It names the rendezvous file, and `restart.in_place` counts the attempts that share it. In a
+        scheduler's job it must be `JOB_ID.RESTARTS`, which `status` compares with
+        `Submitted.job_id` and `Job.restarts`.
         """
 
     @property
@@ -284,7 +290,10 @@ class Allocation(Protocol):
 
 
 class Task(NamedTuple):
-    """One keeper's place in its allocation."""
+    """One keeper's place in its allocation.
+
+    Tasks must be numbered node by node, with the same number on each node.
+    """
 
     run: RunFolder
     submission: int
