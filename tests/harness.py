@@ -45,6 +45,12 @@ def result(run):
     return hashlib.sha256(weights).hexdigest(), curve(run)
 
 
+def _restore_terminal_signals():
+    """A shell starts background commands with Ctrl-C ignored, and nohup ignores a hang-up."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 class User:
     def __init__(self, home, python=sys.executable, account=None):
         self.home, self.root, self.python = home, home / "runs", python
@@ -71,8 +77,7 @@ class User:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            # A shell starts background commands with Ctrl-C ignored.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            preexec_fn=_restore_terminal_signals,
             **self._ids,
         )
 

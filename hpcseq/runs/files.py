@@ -209,6 +209,10 @@ def revoke_folder(path: Path) -> None:
 def read(path: Path, kind: type[Record]) -> Record:
     """Read a JSON record. Raises UsageError if the file is missing or damaged."""
     try:
+        # FUSE cuts a file that is replaced as it is opened to the size of the one before.
+        for _ in range(_STALE_TRIES - 1):
+            with suppress(UsageError):
+                return decode(read_bytes(path), path, kind)
         return decode(read_bytes(path), path, kind)
     except OSError as error:
         raise _unreadable(path, error) from None

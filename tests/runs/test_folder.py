@@ -33,12 +33,14 @@ def test_a_fence_removes_the_staging_folder_of_an_earlier_fence_that_was_cut_sho
     assert not moved.exists()
 
 
-def test_a_record_that_is_replaced_while_it_is_read_is_read_again(run, monkeypatch):
-    class Stale(io.BytesIO):
-        def read(self):
-            raise OSError(errno.ESTALE, "Stale file handle")
+class Stale(io.BytesIO):
+    def read(self):
+        raise OSError(errno.ESTALE, "Stale file handle")
 
-    attempt, opened = run.begin_attempt(1, 1, "a"), [Stale()]
+
+@pytest.mark.parametrize("first", [Stale, lambda: io.BytesIO(b'{"num')], ids=["nfs", "fuse"])
+def test_a_record_that_is_replaced_while_it_is_read_is_read_again(run, monkeypatch, first):
+    attempt, opened = run.begin_attempt(1, 1, "a"), [first()]
     real = files.open_to_read
     monkeypatch.setattr(files, "open_to_read", lambda path: opened.pop() if opened else real(path))
     assert run.attempt(1) == attempt
