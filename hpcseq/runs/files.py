@@ -18,7 +18,7 @@ import msgspec
 from hpcseq.errors import UsageError
 
 Record = TypeVar("Record")
-_STALE_TRIES = _REMOVAL_TRIES = 5
+_READ_TRIES = _REMOVAL_TRIES = 5
 
 
 def as_json(record: object) -> bytes:
@@ -58,7 +58,7 @@ def open_to_read(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def read_bytes(path: Path, tries: int = _STALE_TRIES) -> bytes:
+def read_bytes(path: Path, tries: int = _READ_TRIES) -> bytes:
     """Read a whole file, and try again if NFS reports a stale handle."""
     try:
         with open_to_read(path) as file:
@@ -209,20 +209,19 @@ def revoke_folder(path: Path) -> None:
 def read(path: Path, kind: type[Record]) -> Record:
     """Read a JSON record. Raises UsageError if the file is missing or damaged."""
     try:
-        # FUSE cuts a file that is replaced as it is opened to the size of the one before.
-        for _ in range(_STALE_TRIES - 1):
-            with suppress(UsageError):
-                return decode(read_bytes(path), path, kind)
-        return decode(read_bytes(path), path, kind)
+        return load(path, kind)
     except OSError as error:
         raise _unreadable(path, error) from None
 
 
-def decode(content: bytes, path: Path, kind: type[Record]) -> Record:
-    """Parse a JSON record that was read from `path`. Raises UsageError if it is damaged."""
+def load(path: Path, kind: type[Record], tries: int = _READ_TRIES) -> Record:
+    """Read a JSON record. Raises UsageError if it is damaged, but leaves an OSError as it is."""
+    content = read_bytes(path)
     try:
         return msgspec.json.decode(content, type=kind)
     except (ValueError, msgspec.DecodeError) as error:
+        if tries > 1:  # FUSE cuts a file that is replaced as it is opened to its earlier size
+            return load(path, kind, tries - 1)
         raise _unreadable(path, error) from None
 
 

@@ -150,7 +150,7 @@ class RunFolder:
         files.refresh(self.dir)  # NFS would follow the old folder to its new name
         file = self._submission_file(self.held_by.submission)
         try:
-            return not self.held_by.matches(files.decode(files.read_bytes(file), file, Submission))
+            return not self.held_by.matches(files.load(file, Submission))
         except (FileNotFoundError, NotADirectoryError):
             return True
 

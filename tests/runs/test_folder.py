@@ -4,8 +4,8 @@ import io
 import pytest
 
 from hpcseq.runs import files
-from hpcseq.runs.folder import RunFolder, Superseded
-from hpcseq.runs.records import Decision
+from hpcseq.runs.folder import Claim, RunFolder, Superseded
+from hpcseq.runs.records import Decision, Submission
 
 
 @pytest.fixture
@@ -44,6 +44,12 @@ def test_a_record_that_is_replaced_while_it_is_read_is_read_again(run, monkeypat
     real = files.open_to_read
     monkeypatch.setattr(files, "open_to_read", lambda path: opened.pop() if opened else real(path))
     assert run.attempt(1) == attempt
+
+
+def test_a_job_keeps_its_run_if_its_submission_is_read_cut_short(tmp_path, monkeypatch):
+    opened = [io.BytesIO(files.as_json(Submission(1, False, "ours", 0, {}))), io.BytesIO(b'{"num')]
+    monkeypatch.setattr(files, "open_to_read", lambda path: opened.pop())
+    assert not RunFolder(tmp_path, Claim(1, "ours")).is_lost()
 
 
 def test_looking_for_a_file_creates_nothing(tmp_path):
