@@ -1,55 +1,76 @@
-"""Runs train.py on two ranks under each launcher, with that launcher's best settings."""
+"""Runs a training script on two ranks under each launcher, and reads the trace that it leaves."""
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcseq.config import frozen
-from hpcseq.config.schema import Checkpoint, Config
+import psutil
 
-SCRIPT = Path(__file__).with_name("train.py")
+PROGRAMS = Path(__file__).with_name("programs")
 ELASTIC = ["--nproc-per-node=2", "--max-restarts=1000", "--monitor-interval=0.01"]
 ELASTIC += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 RANKS = "resources.procs_per_node=2"
+HPCSEQ = [sys.executable, "-m", "hpcseq", "run", RANKS, "--", sys.executable]
 COMMANDS = {
-    "hpcseq": [sys.executable, "-m", "hpcseq", "run", RANKS, "--", sys.executable],
-    "torchrun": [sys.executable, "-m", "torch.distributed.run", *ELASTIC],
-    "ft_launcher": ["ft_launcher", *ELASTIC, "--ft-log-level=WARNING"],
+    "hpcseq": [*HPCSEQ, "with_hpcseq.py"],
+    "torchrun": [sys.executable, "-m", "torch.distributed.run", *ELASTIC, "plain.py"],
+    "ft_launcher": ["ft_launcher", *ELASTIC, "--ft-log-level=WARNING", "plain.py"],
 }
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 LAUNCHERS = [name for name, words in COMMANDS.items() if shutil.which(words[0], path=PATH)]
-# Young's interval for a save of 15 ms and a fault every 20 s. hpcseq keeps its default.
-PEERS_CONFIG = Config(checkpoint=Checkpoint(every=8))
+POLL_S, PATIENCE_S, STOP_S = 0.03, 300, 20
 
 
-class Step(NamedTuple):
+class Workload(NamedTuple):
+    size_mb: int = 0  # of weights and moments; 0 is the small model
+    parallel: str = "ddp"
+    load: str = "idle"
+    device: str = "cpu"
+
+
+class Mark(NamedTuple):
+    """A line of the trace."""
+
     rank: int
     pid: int
-    number: int
-    time: float  # when it ended
+    event: str  # started, imported, joined or built; or a step began or ended
+    step: int
+    time: float
 
 
 class Job:
-    def __init__(self, launcher, load, steps, folder, bare=False, device="cpu"):
-        self.trace, self.log = folder / "trace", folder / "log"
-        self.trace.touch()
-        shutil.copy(SCRIPT, folder)
-        variables = {"PATH": PATH, "HPCSEQ_ROOT": "runs", "DEVICE": device}
-        variables["BARE"] = "1" if bare else ""
-        if launcher != "hpcseq":
-            (folder / "config.yaml").write_text(frozen.dump(PEERS_CONFIG))
-            variables |= {"HPCSEQ_RUN_DIR": "run", "HPCSEQ_CONFIG": "config.yaml"}
+    """A launcher at work, in `folder`, with its checkpoints on `storage`.
+
+    `every` is the plain script's interval between saves, in steps. hpcseq keeps its default.
+    """
+
+    def __init__(self, launcher, workload, folder, storage, every=0):
+        self.launcher, self.storage, self._folder = launcher, storage, folder
+        self.marks = []
+        self.saved_at = {}  # when each step's checkpoint was first seen on the storage
+        shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
+        self._trace, self._log = (folder / "trace").open("w+"), folder / "log"
+        variables = {f"BENCH_{key.upper()}": str(v) for key, v in workload._asdict().items()}
+        variables |= {"PATH": PATH, "OMP_NUM_THREADS": "1"}
+        if launcher == "hpcseq":
+            variables["HPCSEQ_ROOT"] = str(storage.dir)
+        else:
+            checkpoints = storage.dir / "run/checkpoints"
+            checkpoints.mkdir(parents=True)
+            variables |= {"BENCH_CHECKPOINTS": str(checkpoints), "BENCH_EVERY": str(every)}
             # Without this, restarted gloo ranks may read the dead ranks' addresses.
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self.launched = time.time()
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*COMMANDS[launcher], SCRIPT.name, load, str(steps), self.trace.name],
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                COMMANDS[launcher],
                 cwd=folder,
                 env=os.environ | variables,
                 stdout=log,
@@ -60,29 +81,82 @@ class Job:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.process.send_signal(signal.SIGINT)
-        self.process.wait()
+    def __exit__(self, error, *_):
+        """End the job with no last save: the ranks are killed, and their successors exit."""
+        (self._folder / "stop").touch()
+        self._read()
+        if not error:
+            for process in self.ranks():
+                with suppress(psutil.Error):
+                    process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(STOP_S)
+        self._process.send_signal(signal.SIGINT)
+        self._process.wait()
+        self._trace.close()
 
-    def steps(self):
-        rows = (line.split() for line in self.trace.read_text().splitlines())
-        return [Step(*map(int, row[:3]), float(row[3])) for row in rows]
+    def last(self, event, rank=0):
+        """Return the rank's latest mark of this kind, or None."""
+        return next((m for m in reversed(self.marks) if (m.event, m.rank) == (event, rank)), None)
 
-    def pids(self):
-        return {step.pid for step in self.steps()}
+    def ranks(self):
+        return [psutil.Process(self.last("started", rank).pid) for rank in (0, 1)]
 
-    def last_step_of(self, rank):
-        return next(step for step in reversed(self.steps()) if step.rank == rank)
+    def fork_servers(self):
+        children = (child for rank in self.ranks() for child in rank.parent().children())
+        return [child for child in children if child.name() == "hpcseq-forksrv"]
 
-    def await_step(self, number):
-        return self._await(lambda: next((s for s in self.steps() if s.number == number), None))
+    def kill(self, rank):
+        """Kill a rank, and return the time."""
+        pid, moment = self.last("started", rank).pid, time.time()
+        os.kill(pid, signal.SIGKILL)
+        return moment
 
-    def await_new_ranks(self, pids):
-        self._await(lambda: len(self.pids() - pids) >= 2)
+    def order_save(self, step):
+        (self._folder / f"save-{step}").touch()
 
-    def _await(self, condition):
-        while not (found := condition()):
-            if self.process.poll() is not None and not condition():
-                sys.exit(self.log.read_text())
-            time.sleep(0.2)
-        return found
+    def saving_ended(self, kill):
+        """Return when hpcseq began to kill the survivors of that kill, having let them save."""
+        files = self.storage.server_dir.glob("*/attempts/*/events.jsonl")
+        events = (json.loads(line) for file in files for line in file.read_text().splitlines())
+        times = (each["time"] for each in events if each.get("stage", "").lower() == "killing")
+        return min((moment for moment in times if moment > kill), default=kill)
+
+    def await_steps(self, count, since=0):
+        """Wait until ranks that started after `since` have both finished so many steps."""
+
+        def have_finished():
+            pids = {m.pid for m in self.marks if m.event == "started" and m.time > since}
+            began = [m.rank for m in self.marks if m.event == "began" and m.pid in pids]
+            return min(began.count(0), began.count(1)) > count
+
+        self.wait_until(have_finished)
+
+    def await_next_step(self):
+        """Wait until rank 0 begins another step, and return that mark."""
+        self._read()
+        before = self.last("began")
+        self.wait_until(lambda: self.last("began") != before)
+        return self.last("began")
+
+    def await_checkpoint(self, step):
+        """Wait until this step or a later one is on the storage, and return since when it is."""
+        self.wait_until(lambda: max(self.saved_at, default=0) >= step)
+        return min(moment for saved, moment in self.saved_at.items() if saved >= step)
+
+    def wait_until(self, condition):
+        deadline = time.time() + PATIENCE_S
+        self._read()
+        while not condition():
+            if self._process.poll() is not None or time.time() > deadline:
+                sys.exit(f"{self.launcher} has ended or is stuck:\n{self._log.read_text()}")
+            time.sleep(POLL_S)
+            self._read()
+
+    def _read(self):
+        for line in self._trace.readlines():
+            rank, pid, event, step, moment = line.split()
+            self.marks.append(Mark(int(rank), int(pid), event, int(step), float(moment)))
+        # Both scripts sync a checkpoint before they give it this name.
+        for path in self.storage.server_dir.glob("*/checkpoints/" + "[0-9]" * 8):
+            self.saved_at.setdefault(int(path.name), time.time())

@@ -1,4 +1,4 @@
-"""Measure what hpcseq costs while nothing fails: step and launch time, a keeper's CPU and memory.
+"""Measure what hpcseq costs while nothing fails: the launch's time, and a keeper's CPU and memory.
 
 python benchmarks/recovery/overhead.py
 """
@@ -7,28 +7,34 @@ import itertools
 import statistics
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-from launchers import Job
+import storage
+from launchers import Job, Workload
 
-ROUNDS, WARM_UP, STEPS, REST_S = 3, 40, 140, 20
+ROUNDS, WARM_UP_STEPS, REST_S = 6, 40, 20
 
 
-def trial(launcher, load):
-    """Return the seconds to the first step, and per step. Under torchrun there is no `Loop`."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = Job(launcher, load, STEPS, Path(folder), bare=launcher == "torchrun")
-        assert job.process.wait() == 0, job.log.read_text()
-        times = [step.time for step in job.steps() if step.rank == 0]
-    return times[0] - job.launched, (times[-1] - times[WARM_UP - 1]) / (STEPS - WARM_UP)
+@contextmanager
+def small_job(launcher):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with Job(launcher, Workload(), folder, storage.local(folder)) as job:
+            yield job
+
+
+def launch_s(launcher):
+    """Return the seconds from the launch to the end of the first step."""
+    with small_job(launcher) as job:
+        job.await_steps(1)
+    return next(mark.time for mark in job.marks if mark.event == "ended") - job.launched
 
 
 def upkeep():
-    with tempfile.TemporaryDirectory() as folder, Job("hpcseq", "idle", 10**6, Path(folder)) as job:
-        job.await_step(40)
-        ranks = [psutil.Process(job.last_step_of(rank).pid) for rank in (0, 1)]
-        keepers = [rank.parent() for rank in ranks]
+    with small_job("hpcseq") as job:
+        job.await_steps(WARM_UP_STEPS)
+        keepers = [rank.parent() for rank in job.ranks()]
         before = [sum(keeper.cpu_times()[:2]) for keeper in keepers]
         time.sleep(REST_S)
         for number, (keeper, spent) in enumerate(zip(keepers, before, strict=True)):
@@ -36,8 +42,7 @@ def upkeep():
             print(
                 f"keeper {number}: {keeper.memory_info().rss / 1e6:.1f} MB, {share:.2%} of a core"
             )
-        [server] = (each for each in keepers[1].children() if each.name() == "hpcseq-forksrv")
-        memory = server.memory_full_info()
+        memory = job.fork_servers()[1].memory_full_info()
         print(
             f"fork server: {memory.uss / 1e6:.0f} MB of its own, {memory.rss / 1e6:.0f} MB resident"
         )
@@ -45,15 +50,8 @@ def upkeep():
 
 def main():
     launches = {"hpcseq": [], "torchrun": []}
-    for load in ("idle", "busy"):
-        steps = {name: [] for name in launches}
-        for _, name in itertools.product(range(ROUNDS), launches):
-            launch_s, step_s = trial(name, load)
-            launches[name].append(launch_s)
-            steps[name].append(step_s)
-        ours, bare = map(statistics.median, steps.values())
-        print(f"{load} step: {ours * 1e3:.2f} ms, bare {bare * 1e3:.2f} ms, {ours / bare:.3f} x")
-        print("  each round:", {name: [round(s * 1e3, 2) for s in steps[name]] for name in steps})
+    for _, name in itertools.product(range(ROUNDS), launches):
+        launches[name].append(launch_s(name))
     ours, theirs = map(statistics.median, launches.values())
     print(f"launch to first step: {ours:.2f} s, torchrun {theirs:.2f} s, {ours / theirs:.2f} x")
     upkeep()
