@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from restarts import Restart, restart_after, step_times
 
-USUAL_STEPS, USUAL_S = 3, 1  # the least that is timed
+USUAL_STEPS, USUAL_S = 3, 1.2  # the least that is timed; a fork server waits up to 1 s to begin
 ORDER_S = 0.3  # for an order to be there before either rank looks for it
-QUIET_S = 0.2
 
 
 class Save(NamedTuple):
@@ -47,12 +46,15 @@ def run(job, kills):
 
 
 def _time_usual_steps(job):
+    """Time some steps, once the fork servers have made their imports."""
     job.await_steps(2)  # DDP rebuilds its buckets in the second
-    _await_fork_servers(job)
-    job.wait_until(lambda: True)
-    since = job.last("began").time
+    servers, since, spent_s = job.fork_servers(), job.last("began").time, 0
 
     def has_enough():
+        nonlocal since, spent_s
+        before_s, spent_s = spent_s, sum(sum(server.cpu_times()[:2]) for server in servers)
+        if before_s and spent_s > before_s:
+            since = time.time()
         times = step_times(job, since, math.inf)
         return len(times) >= USUAL_STEPS and sum(times) >= USUAL_S
 
@@ -60,20 +62,14 @@ def _time_usual_steps(job):
     return step_times(job, since, math.inf)
 
 
-def _await_fork_servers(job):
-    """Wait until they have imported the libraries, which they do once in an allocation."""
-    servers, before = job.fork_servers(), None
-    while (spent := [server.cpu_times() for server in servers]) != before:
-        before = spent
-        time.sleep(QUIET_S)
-
-
 def _save(job, step_s):
     current = job.last("began")
     step = current.step + math.ceil(ORDER_S / step_s)
     job.order_save(step)
     durable = job.await_checkpoint(step)
-    until = job.await_next_step().time
+    # A whole step must follow, or a restart from this checkpoint would seem to lose none.
+    job.wait_until(lambda: job.last("began").time > durable and job.last("began").step > step + 1)
+    until = job.last("began").time
     own = [m for m in job.marks if m.pid == current.pid and m.step == step]
     began, ended = (mark.time for mark in own)
     times = step_times(job, began, until)
