@@ -7,13 +7,15 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from hpcseq.supervise.keeper import build_locks
+from hpcseq.supervise.keeper.usage.processes import Descendants
 
 # The guard is a shell that reads the rank's pid from the keeper. Its input closes when the keeper
 # dies, however that happens, and it then kills the rank's session and removes its shared folder.
@@ -45,6 +47,7 @@ class ProcessTree:
         self._shared_dir, self._fork_server_pid = shared_dir, fork_server_pid
         self._guard, self._canary = _start_shell(_GUARD, shared_dir), _start_shell(_CANARY)
         self._missed_signal = False
+        self._descendants, self._searching = Descendants(), threading.Lock()
 
     def adopt(self, leader: int) -> None:
         """Take charge of the rank that has just started."""
@@ -69,8 +72,7 @@ class ProcessTree:
     def interpreter(self) -> psutil.Process | None:
         """Return the topmost Python process, which a shell script may have started."""
         with suppress(psutil.Error):
-            leader = psutil.Process(self._leader)
-            for process in (leader, *leader.children(recursive=True)):
+            for process in _from_the_top(psutil.Process(self._leader)):
                 with suppress(psutil.Error):  # a setuid container runtime does not say
                     if Path(process.exe()).name.lower().startswith("python"):
                         return process
@@ -117,11 +119,23 @@ class ProcessTree:
         # The rank left the keeper's session, where Slurm's commands may be running.
         own_sessions = (os.getsid(0), self._guard.pid, self._canary.pid, self._fork_server_pid())
         members = []
-        for process in psutil.Process().children(recursive=True):
-            with suppress(ProcessLookupError):
-                if os.getsid(process.pid) not in own_sessions:
-                    members.append(process)
+        for pid in self._descendant_pids():
+            with suppress(ProcessLookupError, psutil.NoSuchProcess):
+                if os.getsid(pid) not in own_sessions:
+                    members.append(psutil.Process(pid))
         return members
+
+    def _descendant_pids(self) -> list[int]:
+        if sys.platform != "linux":
+            return [each.pid for each in psutil.Process().children(recursive=True)]
+        with self._searching:  # the activity watcher asks from a thread
+            return list(self._descendants.read())
+
+
+def _from_the_top(leader: psutil.Process) -> Iterator[psutil.Process]:
+    """Yield a process and then its descendants, for which psutil reads all of the node's."""
+    yield leader
+    yield from leader.children(recursive=True)
 
 
 def _start_shell(script: str, *words: Path) -> "subprocess.Popen[bytes]":
