@@ -1,20 +1,23 @@
 """Derives goodput at a given fault rate from the measured costs of a save and of a restart."""
 
 import math
-from statistics import mean
+from statistics import mean, median
 from typing import NamedTuple
+
+from restarts import own_s
 
 from hpcseq.worker.checkpoint.saver import _MIN_INTERVAL_S, _STALL_FACTOR, _WRITE_FACTOR
 
 
 class Derived(NamedTuple):
     interval_s: float  # between saves
-    lost_s: float  # of training, at an average fault
-    goodput: float  # in the launcher's own steps
+    lost: float  # steps at an average fault, with the part of the one under way
+    goodput: float  # the share of the time that goes into steps that are kept
 
 
-def derive(launcher, trial, step_s, fault_every_s):
+def derive(launcher, trial, fault_every_s):
     """Return what a long run would get, with a fault after every `fault_every_s` of training."""
+    step_s = median(step.whole_s for step in trial.usual)
     stall_s, cost_s, durable_s = map(mean, zip(*trial.saves, strict=True))
     if launcher == "hpcseq":  # checkpoint.every=auto
         interval_s = max(_MIN_INTERVAL_S, _STALL_FACTOR * stall_s, _WRITE_FACTOR * durable_s)
@@ -28,6 +31,7 @@ def derive(launcher, trial, step_s, fault_every_s):
         else (fault.restart.lost + 0.5) * step_s
         for fault in trial.faults
     )
-    down_s = mean(fault.restart.down_s(step_s) + fault.later_s for fault in trial.faults)
+    down_s = mean(fault.restart.to_end_s - step_s + fault.later_s for fault in trial.faults)
     elapsed_s = fault_every_s * (1 + cost_s / interval_s) + down_s
-    return Derived(interval_s, lost_s, max(0, fault_every_s - lost_s) / elapsed_s)
+    kept_s = max(0, fault_every_s - lost_s) * own_s(trial.usual) / step_s
+    return Derived(interval_s, lost_s / step_s, kept_s / elapsed_s)

@@ -53,7 +53,7 @@ class Job:
 
     def __init__(self, launcher, workload, folder, storage, every=0):
         self.launcher, self.storage, self._folder = launcher, storage, folder
-        self.marks = []
+        self.marks, self._half_line = [], ""
         self.saved_at = {}  # when each step's checkpoint was first seen on the storage
         shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
         self._trace, self._log = (folder / "trace").open("w+"), folder / "log"
@@ -65,14 +65,14 @@ class Job:
             checkpoints = storage.dir / "run/checkpoints"
             checkpoints.mkdir(parents=True)
             variables |= {"BENCH_CHECKPOINTS": str(checkpoints), "BENCH_EVERY": str(every)}
-            # Without this, restarted gloo ranks may read the dead ranks' addresses.
-            variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        environment = os.environ | variables
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it would slow every cold start
         self.launched = time.time()
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 COMMANDS[launcher],
                 cwd=folder,
-                env=os.environ | variables,
+                env=environment,
                 stdout=log,
                 stderr=log,
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -154,7 +154,8 @@ class Job:
             self._read()
 
     def _read(self):
-        for line in self._trace.readlines():
+        *lines, self._half_line = (self._half_line + self._trace.read()).split("\n")
+        for line in lines:
             rank, pid, event, step, moment = line.split()
             self.marks.append(Mark(int(rank), int(pid), event, int(step), float(moment)))
         # Both scripts sync a checkpoint before they give it this name.

@@ -2,8 +2,10 @@
 
 import itertools
 import mmap
+import os
 import random
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
@@ -15,7 +17,7 @@ import goodput
 import storage
 import trial
 from launchers import Job, Workload
-from restarts import PHASES, spread
+from restarts import PHASES, own_s, spread
 
 SIZES_MB = {"small": 0, "20MB": 20, "200MB": 200, "2GB": 2000}
 
@@ -46,9 +48,12 @@ TARGETS = {
 def run(args):
     cells = [Cell(*each) for each in itertools.product(args.size, args.parallel, args.storage)]
     cells = [cell for cell in cells if cell.size != "small" or cell in TARGETS]
+    cells.sort(key=lambda cell: cell not in TARGETS)  # in case the run is cut short
+    if not cells:
+        sys.exit("the small model runs only with --parallel ddp and --storage local")
     if any(cell.storage == "slow" for cell in cells):
         storage.allow_mounts()
-        print(f"slow: {args.bandwidth:g} MB/s each way, and {args.latency:g} ms a request")
+        _describe_slow_storage(args)
     print("Times are in seconds, as a median with its range.")
     print("down: from the kill to the end of the first step, less the faster launcher's usual step")
     print(f"goodput: derived, for a fault after every {args.fault_every:g} s of training")
@@ -69,6 +74,27 @@ def run(args):
             launchers.reverse()
         verdicts += _report(cell, trials, args.fault_every)
     print(f"\nAfter {time.time() - began:.0f} s:", *verdicts, sep="\n")
+
+
+def _describe_slow_storage(args):
+    """Print its settings, and what writing a file and then reading it really achieve."""
+    size_mb = args.bandwidth / 2
+    content = bytes(int(size_mb * 1e6))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        storage.slow(Path(folder), args.bandwidth, args.latency) as place,
+        (place.dir / "file").open("wb", buffering=0) as file,
+    ):
+        began = time.perf_counter()
+        file.write(content)
+        os.fsync(file.fileno())
+        written = time.perf_counter()
+        (place.dir / "file").read_bytes()
+        read = time.perf_counter()
+    print(
+        f"slow: {args.bandwidth:g} MB/s each way and {args.latency:g} ms a request; a file was "
+        f"written at {size_mb / (written - began):.0f} and read at {size_mb / (read - written):.0f}"
+    )
 
 
 def _kills(count, draw):
@@ -111,8 +137,7 @@ def _measure(launcher, cell, kills, args):
 
 def _report(cell, trials, fault_every_s):
     """Print the cell's figures, and return its line for the summary, if it has both launchers."""
-    steps_s = {name: statistics.median(found.step_times) for name, found in trials.items()}
-    step_s = min(steps_s.values())
+    step_s = min(own_s(found.usual) for found in trials.values())
     columns = {
         name: _figures(name, found, cell, step_s, fault_every_s) for name, found in trials.items()
     }
@@ -138,13 +163,14 @@ def _report(cell, trials, fault_every_s):
 
 
 def _figures(launcher, found, cell, fastest_step_s, fault_every_s):
-    restarts, step_s = [f.restart for f in found.faults], statistics.median(found.step_times)
+    restarts = [fault.restart for fault in found.faults]
     figures = {"down": spread([restart.down_s(fastest_step_s) for restart in restarts])}
     phases = zip(*(restart.phases for restart in restarts), strict=True)
     figures |= {f"  {name}": spread(times) for name, times in zip(PHASES, phases, strict=True)}
     if launcher != "hpcseq":  # its survivors save nothing, and it does not say when it noticed
         figures[f"  {PHASES[0]}"] = "in the teardown"
-    figures["a usual step"] = spread(found.step_times, 3)
+    figures["a usual step"] = spread([step.own_s for step in found.usual], 3)
+    figures["between two steps"] = spread([step.whole_s - step.own_s for step in found.usual], 3)
     figures["delay of the steps after the first"] = spread([f.later_s for f in found.faults])
     figures["from the kill until durable"] = spread([f.durable_s for f in found.faults])
     if cell.storage == "slow":
@@ -152,9 +178,10 @@ def _figures(launcher, found, cell, fastest_step_s, fault_every_s):
     figures["steps lost, soon after a save"] = " ".join(str(each.lost) for each in restarts)
     saves = map(statistics.mean, zip(*found.saves, strict=True))
     figures["a save: stall, cost, until durable"] = "{:.3f}, {:.3f}, {:.2f}".format(*saves)
-    derived = goodput.derive(launcher, found, step_s, fault_every_s)
+    derived = goodput.derive(launcher, found, fault_every_s)
     figures["derived: interval between saves"] = f"{derived.interval_s:.1f}"
-    figures["derived: steps lost at a fault"] = f"{derived.lost_s / step_s:.1f}"
+    figures["derived: steps lost at a fault"] = f"{derived.lost:.1f}"
     figures["derived: goodput"] = f"{derived.goodput:.3f}"
-    figures["  in the faster launcher's steps"] = f"{derived.goodput * fastest_step_s / step_s:.3f}"
+    share = fastest_step_s / own_s(found.usual)
+    figures["  in the faster launcher's steps"] = f"{derived.goodput * share:.3f}"
     return figures

@@ -1,10 +1,17 @@
-"""What a trace says of each restart. Every figure of the benchmark has its definition here."""
+"""What a trace says of the steps and of each restart."""
 
 import itertools
 import statistics
 from typing import NamedTuple
 
 PHASES = ("notice, save", "teardown, start", "imports", "join", "build", "load", "first step")
+
+
+class Step(NamedTuple):
+    number: int
+    began: float
+    own_s: float  # the training itself
+    whole_s: float  # until the next began, so with the `Loop`'s work or a save's stall
 
 
 class Restart(NamedTuple):
@@ -17,9 +24,9 @@ class Restart(NamedTuple):
         """The time from the kill to the end of the first step."""
         return sum(self.phases)
 
-    def down_s(self, step_s):
-        """Return the time to the next step. What the first takes beyond `step_s` counts."""
-        return self.to_end_s - step_s
+    def down_s(self, own_s):
+        """Return the time to the next step. What the first takes beyond a usual `own_s` counts."""
+        return self.to_end_s - own_s
 
 
 def restart_after(job, kill):
@@ -47,10 +54,25 @@ def restart_after(job, kill):
     return Restart([b - a for a, b in itertools.pairwise(moments)], resumed, finished - resumed)
 
 
-def step_times(job, since, until):
-    """Return the duration of each step of rank 0 that lay between the two times."""
-    began = [m for m in job.marks if (m.event, m.rank) == ("began", 0) and since <= m.time <= until]
-    return [b.time - a.time for a, b in itertools.pairwise(began) if a.pid == b.pid]
+def steps_of(job, since=0):
+    """Return the steps of rank 0 that began from that time on, and that another followed."""
+    marks = [m for m in job.marks if m.rank == 0 and m.event in ("began", "ended")]
+    return [
+        Step(began.step, began.time, ended.time - began.time, following.time - began.time)
+        for began, ended, following in zip(marks, marks[1:], marks[2:], strict=False)
+        if began.event == "began" and began.time >= since and began.pid == following.pid
+    ]
+
+
+def delay_s(steps, usual):
+    """Return by how much the steps together took longer than the `usual` ones would have."""
+    usual_s = statistics.median(step.whole_s for step in usual)
+    return max(0, sum(step.whole_s - usual_s for step in steps))
+
+
+def own_s(steps):
+    """Return the median time of the training itself in a step."""
+    return statistics.median(step.own_s for step in steps)
 
 
 def spread(values, digits=2):

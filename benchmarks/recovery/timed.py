@@ -11,15 +11,16 @@ from typing import NamedTuple
 import storage
 from launchers import Job, Workload
 from plot import draw
-from restarts import restart_after, spread, step_times
+from restarts import own_s, restart_after, spread, steps_of
 
 MEAN_GAP_S = 20
-EVERY = 3  # steps: Young's interval for a save that costs 3 ms and a fault every 20 s
+WARM_UP_S = 5  # in which the fork servers import their libraries
+EVERY = 5  # steps: Young's interval for a save that costs 6 ms and a fault every 20 s
 
 
 class Outcome(NamedTuple):
     downtimes: list[float]
-    step_s: float  # the median time of a step
+    step_s: float  # the mean time of the training itself in an undisturbed step
     lost: list[int]  # for each kill, the steps that had to be run again
     goodput: float
     curve: list[tuple[float, int]]  # seconds passed, and seconds of training kept
@@ -49,12 +50,15 @@ def trial(launcher, workload, plan, folder):
             job.await_steps(1, since=kills[-1])
         time.sleep(max(0, first.time + plan[-1][0] - time.time()))
         last = job.await_next_step()
-    step_s = statistics.median(step_times(job, first.time, last.time))
     restarts = [restart_after(job, kill) for kill in kills]
+    firsts = {restart.resumed + 1 for restart in restarts}
+    usual = [step for step in steps_of(job, first.time + WARM_UP_S) if step.number not in firsts]
+    # Not the median: where the speed of the cores varies, the mean is above it with no fault.
+    step_s = statistics.mean(step.own_s for step in usual)
     began = (m for m in job.marks if (m.event, m.rank) == ("began", 0) and m.time >= first.time)
     curve = [(mark.time - first.time, (mark.step - first.step) * step_s) for mark in began]
     goodput = (last.step - first.step) * step_s / (last.time - first.time)
-    downtimes = [restart.down_s(step_s) for restart in restarts]
+    downtimes = [restart.down_s(own_s(usual)) for restart in restarts]
     return Outcome(downtimes, step_s, [restart.lost for restart in restarts], goodput, curve)
 
 

@@ -5,7 +5,7 @@ import statistics
 import time
 from typing import NamedTuple
 
-from restarts import Restart, restart_after, step_times
+from restarts import Restart, Step, delay_s, own_s, restart_after, steps_of
 
 USUAL_STEPS, USUAL_S = 3, 1.2  # the least that is timed; a fork server waits up to 1 s to begin
 ORDER_S = 0.3  # for an order to be there before either rank looks for it
@@ -26,7 +26,7 @@ class Fault(NamedTuple):
 
 
 class Trial(NamedTuple):
-    step_times: list[float]
+    usual: list[Step]
     saves: list[Save]
     faults: list[Fault]
 
@@ -34,14 +34,13 @@ class Trial(NamedTuple):
 def run(job, kills):
     """Make the kills, each given as a rank and the share of a step after which it dies."""
     usual = _time_usual_steps(job)
-    step_s = statistics.median(usual)
-    saves, faults = [_save(job, step_s)], []
+    saves, faults = [_save(job, usual)], []
     for rank, share in kills:
         # After two attempts that saved nothing, hpcseq suspects a crash loop, and pauses.
         resumed = [fault.restart.resumed for fault in faults[-2:]]
         if job.launcher == "hpcseq" and resumed == [max(job.saved_at)] * 2:
-            _save(job, step_s)
-        faults.append(_kill(job, rank, share, step_s))
+            _save(job, usual)
+        faults.append(_kill(job, rank, share, usual))
     return Trial(usual, saves, faults)
 
 
@@ -55,47 +54,41 @@ def _time_usual_steps(job):
         before_s, spent_s = spent_s, sum(sum(server.cpu_times()[:2]) for server in servers)
         if before_s and spent_s > before_s:
             since = time.time()
-        times = step_times(job, since, math.inf)
-        return len(times) >= USUAL_STEPS and sum(times) >= USUAL_S
+        steps = steps_of(job, since)
+        return len(steps) >= USUAL_STEPS and sum(step.whole_s for step in steps) >= USUAL_S
 
     job.wait_until(has_enough)
-    return step_times(job, since, math.inf)
+    return steps_of(job, since)
 
 
-def _save(job, step_s):
+def _save(job, usual):
     current = job.last("began")
-    step = current.step + math.ceil(ORDER_S / step_s)
-    job.order_save(step)
-    durable = job.await_checkpoint(step)
+    number = current.step + math.ceil(ORDER_S / own_s(usual))
+    job.order_save(number)
+    durable = job.await_checkpoint(number)
     # A whole step must follow, or a restart from this checkpoint would seem to lose none.
-    job.wait_until(lambda: job.last("began").time > durable and job.last("began").step > step + 1)
-    until = job.last("began").time
-    own = [m for m in job.marks if m.pid == current.pid and m.step == step]
-    began, ended = (mark.time for mark in own)
-    times = step_times(job, began, until)
-    stall_s = began + times[0] - ended
-    return Save(stall_s, max(stall_s, sum(times) - len(times) * step_s), durable - ended)
+    job.wait_until(lambda: job.last("began").time > durable and job.last("began").step > number + 1)
+    steps = [step for step in steps_of(job, current.time) if step.number >= number]
+    usual_gap_s = statistics.median(step.whole_s - step.own_s for step in usual)
+    stall_s = max(0, steps[0].whole_s - steps[0].own_s - usual_gap_s)
+    durable_s = durable - (steps[0].began + steps[0].own_s)
+    return Save(stall_s, stall_s + delay_s(steps[1:], usual), durable_s)
 
 
-def _kill(job, rank, share, step_s):
-    moment = job.last("began").time + share * step_s
-    while moment < time.time():
-        moment += step_s
-    time.sleep(max(0, moment - time.time()))
+def _kill(job, rank, share, usual):
+    step_s = statistics.median(step.whole_s for step in usual)
+    time.sleep((job.last("began").time + share * step_s - time.time()) % step_s)
     job.storage.forget_reads()
     read_before = job.storage.counters.read
     kill = job.kill(rank)
     job.await_steps(2, since=kill)
-    durable = job.await_checkpoint(restart_after(job, kill).resumed)
-    if durable > job.last("began").time:
-        job.await_next_step()
-    pid = job.last("began").pid
-    second = [mark for mark in job.marks if (mark.pid, mark.event) == (pid, "began")][1]
-    later = step_times(job, second.time, math.inf)
+    restart = restart_after(job, kill)
+    durable = job.await_checkpoint(restart.resumed)
+    job.wait_until(lambda: job.last("began").time > durable)
     return Fault(
-        restart_after(job, kill),
+        restart,
         is_from_periodic=durable < kill,
-        later_s=max(0, sum(later) - len(later) * step_s),
+        later_s=delay_s(steps_of(job, kill + sum(restart.phases[:2]))[1:], usual),
         durable_s=max(0, durable - kill),
         read_mb=(job.storage.counters.read - read_before) / 1e6,
     )

@@ -82,13 +82,16 @@ def write(state, step):
 workload.mark("started", moment=STARTED)
 workload.mark("imported")
 workload.share_a_single_gpu()
+# The launcher's store is open at once, but it still holds the dead ranks' addresses.
+store, rank, size = next(dist.rendezvous("env://"))
+store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
 if workload.IS_CUDA:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     torch.cuda.set_device(device)
-    dist.init_process_group("nccl", device_id=device)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
 else:
     device = torch.device("cpu")
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
 # The thread's collectives must not come between those of a step.
 saving_group = dist.new_group(backend="gloo") if workload.IS_SHARDED else None
 workload.mark("joined")
