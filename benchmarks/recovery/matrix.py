@@ -46,6 +46,7 @@ TARGETS = {
 
 
 def run(args):
+    began = time.time()
     cells = [Cell(*each) for each in itertools.product(args.size, args.parallel, args.storage)]
     cells = [cell for cell in cells if cell.size != "small" or cell in TARGETS]
     cells.sort(key=lambda cell: cell not in TARGETS)  # in case the run is cut short
@@ -57,13 +58,16 @@ def run(args):
     print("Times are in seconds, as a median with its range.")
     print("down: from the kill to the end of the first step, less the faster launcher's usual step")
     print(f"goodput: derived, for a fault after every {args.fault_every:g} s of training")
-    launchers, verdicts, began = list(args.only), [], time.time()
+    for size in args.size:
+        if SIZES_MB[size]:
+            new_s, used_s = _copy_times(SIZES_MB[size])
+            print(
+                f"floor: copying {size} takes {new_s:.3f} into new memory, {used_s:.3f} into used"
+            )
+    launchers, verdicts = list(args.only), []
     draw = random.Random(args.seed)
     for cell in cells:
         print(f"\n{cell}", flush=True)
-        if size_mb := SIZES_MB[cell.size]:
-            fresh_s, used_s = _copy_times(size_mb)
-            print(f"  floor: a copy takes {fresh_s:.3f} into new memory, {used_s:.3f} into used")
         kills = _kills((args.kills or 3) * args.rounds, draw)
         trials = {launcher: trial.Trial([], [], []) for launcher in args.only}
         for number in range(args.rounds):
