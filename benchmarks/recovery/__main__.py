@@ -13,6 +13,7 @@ from pathlib import Path
 import matrix
 import timed
 from launchers import LAUNCHERS
+from lifetime import exit_when_interrupted
 
 
 def positive(kind):
@@ -49,6 +50,7 @@ def main():
     add("--plot", type=Path, help="draw the first load's runs into this SVG file")
 
     args = parser.parse_args()
+    exit_when_interrupted()
     if args.load or args.plot:
         for option in sizes:
             if getattr(args, option.dest) != option.default:

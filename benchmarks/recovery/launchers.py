@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from lifetime import detach
 
 PROGRAMS = Path(__file__).with_name("programs")
 ELASTIC = ["--nproc-per-node=2", "--max-restarts=1000", "--monitor-interval=0.01"]
@@ -25,7 +26,7 @@ COMMANDS = {
 }
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 LAUNCHERS = [name for name, words in COMMANDS.items() if shutil.which(words[0], path=PATH)]
-POLL_S, PATIENCE_S, STOP_S = 0.03, 300, 20
+POLL_S, PATIENCE_S, STOP_S = 0.03, 300, 60
 
 
 class Workload(NamedTuple):
@@ -54,6 +55,7 @@ class Job:
     def __init__(self, launcher, workload, folder, storage, every=0):
         self.launcher, self.storage, self._folder = launcher, storage, folder
         self.marks, self._half_line = [], ""
+        self._ranks = {}  # the latest process of each
         self.saved_at = {}  # when each step's checkpoint was first seen on the storage
         shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
         self._trace, self._log = (folder / "trace").open("w+"), folder / "log"
@@ -75,22 +77,22 @@ class Job:
                 env=environment,
                 stdout=log,
                 stderr=log,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                preexec_fn=lambda: detach(signal.SIGINT),
             )
 
     def __enter__(self):
         return self
 
-    def __exit__(self, error, *_):
+    def __exit__(self, *_):
         """End the job with no last save: the ranks are killed, and their successors exit."""
         (self._folder / "stop").touch()
-        self._read()
-        if not error:
-            for process in self.ranks():
+        deadline = time.time() + STOP_S
+        while self._process.poll() is None and time.time() < deadline:
+            self._read()
+            for process in self._ranks.values():
                 with suppress(psutil.Error):
                     process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_S)
+            time.sleep(POLL_S)
         self._process.send_signal(signal.SIGINT)
         self._process.wait()
         self._trace.close()
@@ -100,7 +102,7 @@ class Job:
         return next((m for m in reversed(self.marks) if (m.event, m.rank) == (event, rank)), None)
 
     def ranks(self):
-        return [psutil.Process(self.last("started", rank).pid) for rank in (0, 1)]
+        return [self._ranks[rank] for rank in (0, 1)]
 
     def fork_servers(self):
         children = (child for rank in self.ranks() for child in rank.parent().children())
@@ -108,8 +110,8 @@ class Job:
 
     def kill(self, rank):
         """Kill a rank, and return the time."""
-        pid, moment = self.last("started", rank).pid, time.time()
-        os.kill(pid, signal.SIGKILL)
+        moment = time.time()
+        self._ranks[rank].kill()
         return moment
 
     def order_save(self, step):
@@ -158,6 +160,9 @@ class Job:
         for line in lines:
             rank, pid, event, step, moment = line.split()
             self.marks.append(Mark(int(rank), int(pid), event, int(step), float(moment)))
+            if event == "started":
+                with suppress(psutil.NoSuchProcess):
+                    self._ranks[int(rank)] = psutil.Process(int(pid))
         # Both scripts sync a checkpoint before they give it this name.
         for path in self.storage.server_dir.glob("*/checkpoints/" + "[0-9]" * 8):
             self.saved_at.setdefault(int(path.name), time.time())

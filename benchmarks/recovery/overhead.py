@@ -12,6 +12,7 @@ from pathlib import Path
 
 import storage
 from launchers import Job, Workload
+from lifetime import exit_when_interrupted
 
 ROUNDS, WARM_UP_STEPS, REST_S = 6, 40, 20
 
@@ -49,6 +50,7 @@ def upkeep():
 
 
 def main():
+    exit_when_interrupted()
     launches = {"hpcseq": [], "torchrun": []}
     for _, name in itertools.product(range(ROUNDS), launches):
         launches[name].append(launch_s(name))

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import psutil
 import slow_fs
+from lifetime import detach
 
 READ_AHEAD_KB = 15 * 1024
 _CLONE_NEWNS, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x20000, 1 << 14, 1 << 18, 2
@@ -59,7 +61,7 @@ def slow(folder, mb_per_s, latency_ms):
     counters = context.RawValue(Counters)
 
     def serve():
-        os.setpgid(0, 0)  # at a Ctrl-C, the job still needs its files
+        detach(signal.SIGKILL)
         slow_fs.Server(device, exported, mb_per_s * 1e6, latency_ms / 1e3, counters).run()
 
     server = context.Process(target=serve)
