@@ -59,12 +59,15 @@ def check_nodes(overrides: Sequence[str], config_dir: Path | None) -> Checkup:
 def _probe_request(asked: Request, scratch: Root) -> Request:
     """Return the request as a short job that gives up at once, out of sight of the user's runs."""
     minutes = min(asked.config.resources.time_limit_min or _MAX_MINUTES, _MAX_MINUTES)
+    resources = replace(asked.config.resources, time=f"{minutes}m", min_time=None, spare_nodes=0)
+    if asked.config.cluster.kind == "slurm":  # the spares get ranks too, and so are checked
+        resources.nodes += asked.config.resources.spare_nodes
     config = replace(
         asked.config,
         name="doctor",
         snapshot=False,
         root=str(scratch.dir),
-        resources=replace(asked.config.resources, time=f"{minutes}m", min_time=None),
+        resources=resources,
         restart=Restart(max_without_progress=1, hang_after="2m", healthy_after="1d"),
         early_stop=EarlyStop(),
     )

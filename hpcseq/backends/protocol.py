@@ -304,7 +304,7 @@ class Allocation(Protocol):
         """
 
     def hosts(self) -> list[str]:
-        """Return the job's nodes, in the order of their ranks. May raise BackendError."""
+        """Return the job's nodes, in the order of their tasks. May raise BackendError."""
 
     def mem_mb(self) -> int | None:
         """Return the memory that the job has on each node, or None if no limit is known."""
@@ -392,6 +392,7 @@ class Task(NamedTuple):
     nodes: int
     task_count: int
     time_limit_min: int | None = None  # of a job that the user holds, in place of `resources.time`
+    spare_nodes: int = 0  # so many of `nodes`, the last ones, begin without ranks
 
     def config(self) -> Config:
         """Read the run's config, with the time limit that applies."""

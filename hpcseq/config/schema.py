@@ -157,6 +157,8 @@ class Resources:
     """The time limit of one allocation, or 0 for none. A run that needs longer is requeued."""
     min_time: str | None = None
     """The shortest time limit that the run accepts in order to start sooner."""
+    spare_nodes: int = 0
+    """Further nodes that a Slurm job holds idle, each to replace one that is lost or faulty."""
 
     @property
     def node_ranks(self) -> int:
@@ -193,6 +195,7 @@ class Resources:
 
     def check(self) -> None:
         at_least("resources.nodes", self.nodes, 1)
+        at_least("resources.spare_nodes", self.spare_nodes, 0)
         at_least("resources.gpus_per_node", self.gpus_per_node, 0)
         at_least("resources.procs_per_node", self.procs_per_node, 1)
         at_least(CPUS_KEY, self.cpus_per_proc, 1)
@@ -213,7 +216,7 @@ class Resources:
                 f"resources.min_time={self.min_time} must be above 0 and at most "
                 f"resources.time={self.time}; change one, or set resources.min_time=null"
             )
-        if self.nodes * self.node_ranks > MAX_RANKS:
+        if (self.nodes + self.spare_nodes) * self.node_ranks > MAX_RANKS:
             raise UsageError(f"a run may have {MAX_RANKS} ranks at most; ask for fewer resources")
         if 0 < self.gpus_per_node < self.node_ranks:
             raise UsageError(
@@ -423,6 +426,21 @@ class Config:
             )
         if self.cluster.kind != "allocation":  # that has its own limit
             self._check_time()
+        if self.cluster.kind == "slurm" and self.resources.spare_nodes:  # elsewhere there are none
+            self._check_spare_nodes()
+
+    def _check_spare_nodes(self) -> None:
+        spares = f"resources.spare_nodes={self.resources.spare_nodes}"
+        if self.resources.nodes == 1:
+            raise UsageError(
+                f"{spares} needs a run of two nodes or more, since no spare can replace a job's "
+                "first node; leave it out"
+            )
+        if not self.restart.enabled:
+            raise UsageError(
+                f"{spares} would stay idle, since restart=never allows no second attempt; "
+                "leave one of them out"
+            )
 
     def _check_time(self) -> None:
         min_time = self.resources.min_time

@@ -85,7 +85,11 @@ def headline(attempt: int, failure: Failure, decision: Decision) -> str:
     line = re.sub(r"^hpcseq\.[\w.]+\.(?=\w+: )", "", failure.first_line)  # our exception's module
     if failure.is_pruned:
         return f"attempt {attempt}: {line}"
-    return f"{subject}: {_shortened(line, 100)} -> {decision.action}"
+    return f"{subject}: {_shortened(line, 100)} -> {decision.action}{_on_spares(decision)}"
+
+
+def _on_spares(decision: Decision) -> str:
+    return "".join(f", with {new} for {old}" for old, new in decision.replaced.items())
 
 
 def _in_full(status: Status, attempt: int, failure: Failure, decision: Decision) -> Iterator[str]:

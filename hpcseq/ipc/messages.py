@@ -128,6 +128,15 @@ class Ended(Message):
     still_s: float | None = None  # as in `Beat`, measured only if the end had no known cause
 
 
+class Imported(Message):
+    """A line of a rank's journal of imports, which the coordinator passes on to the spares.
+
+    An empty one comes first. It says that the run's command does start a fork server.
+    """
+
+    entry: str
+
+
 # From the coordinator
 
 
@@ -144,6 +153,14 @@ class Start(Message):
     nodes: int
     world_size: int
     node_keepers: list[int] = []  # their pids, for the node's first keeper
+    hosts: list[str] = []  # of all the ranks, in order, if the job has spare nodes
+    reports_imports: bool = False  # for the spares
+
+
+class StandBy(Message):
+    """Check this spare node, and prepare to run a rank like the one given."""
+
+    like: Start
 
 
 class Stop(Message):
@@ -174,8 +191,8 @@ class Dismiss(Message):
     """Exit: this allocation has no more attempts."""
 
 
-Report = Hello | Checked | Started | Beat | Used | Signalled | Pruned | Saved | Ended
-KeeperOrder = Start | Stop | Save | Kill | Ping | Dismiss
+Report = Hello | Checked | Started | Beat | Used | Signalled | Pruned | Saved | Ended | Imported
+KeeperOrder = Start | Stop | Save | Kill | Ping | Dismiss | StandBy | Imported
 Heard = TypeVar("Heard")
 
 

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from hpcseq.config.request import DEFAULTS
 from hpcseq.console import warn_skipped
+from hpcseq.errors import UsageError
 from hpcseq.monitor.status import Observer, Status
 from hpcseq.monitor.usage import Measured
 from hpcseq.runs import metrics
@@ -108,7 +110,18 @@ def current_warnings(status: Status) -> list[RunWarning]:
         for warning in status.run.warnings.read()
         if warning.kind != "cannot_save" or warning.attempt == status.attempt.number
     }
+    if (spares := latest.get("spare_nodes")) and _was_requeued_since(status, spares.attempt):
+        del latest["spare_nodes"]  # the run has its spares back
     return list(latest.values())
+
+
+def _was_requeued_since(status: Status, attempt: int) -> bool:
+    assert status.attempt
+    if status.state == "queued":
+        return True
+    with suppress(UsageError):
+        return status.run.attempt(attempt).allocation != status.attempt.allocation
+    return False
 
 
 def warning_groups(overviews: Sequence[Overview]) -> list[WarningGroup]:

@@ -53,7 +53,7 @@ FailureCode = Literal[
 Action = Literal["complete", "restart", "requeue", "fail", "cancel"]
 DecisionCode = Literal[
     "no_next_job",  # the scheduler refused the requeue that was due
-    "other_nodes",  # the requeue is to find out whether the node is at fault
+    "other_nodes",  # the requeue or the spare is to find out whether the node is at fault
     "more_memory",  # the requeue asks for `mem_mb`
     "alone",  # the requeue is to run with no other run on its GPUs or in its job
 ]
@@ -233,6 +233,7 @@ class Decision(Struct, omit_defaults=True):
     exclude: list[str] = []  # the nodes that the next allocation should avoid
     code: DecisionCode | None = None  # says more exactly what was decided, for code to branch on
     mem_mb: int | None = None  # of each node, from the next allocation on
+    replaced: dict[str, str] = {}  # for a restart: each node that leaves, and its spare
 
 
 class Attempt(Struct):
@@ -243,7 +244,7 @@ class Attempt(Struct):
     allocation: str  # identifies the allocation, and changes with every requeue
     started: float  # when it began
     from_step: int  # the step of the newest checkpoint when it began, or 0
-    gpus: int = 0  # the total over all nodes
+    gpus: int = 0  # the total over all nodes, spares included
     ranks: list[Rank] = []  # where each rank runs
     findings: dict[str, list[CheckResult]] = {}  # the results of the node checks, by host
     ended: float | None = None  # None until its end is recorded

@@ -23,7 +23,9 @@ from hydra_plugins.hpcseq_launcher._keys import LauncherKeys
 from hydra_plugins.hpcseq_launcher._overrides import put
 
 _KEYS = [each.name for each in fields(LauncherKeys)]
-_SAME_KEYS = re.compile(r"\b(?:cluster|resources)\.(pack|max_jobs|partition|min_time)\b")
+_SAME_KEYS = re.compile(
+    r"\b(?:cluster|resources)\.(pack|max_jobs|partition|min_time|spare_nodes)\b"
+)
 
 
 def read(job: DictConfig, output_dir: Path) -> Config:

@@ -21,6 +21,7 @@ class LauncherKeys:
     pack: int = 1
     max_jobs: int | None = None
     min_time: str | None = None
+    spare_nodes: int = 0
     restart: Restart = field(default_factory=Restart)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     metrics: Metrics = field(default_factory=Metrics)

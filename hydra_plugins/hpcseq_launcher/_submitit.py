@@ -72,6 +72,7 @@ def _take_resources(keys: LauncherKeys, options: dict[str, Any]) -> Resources:
         mem=None if mem is None else str(mem),
         time=time,
         min_time=keys.min_time,
+        spare_nodes=keys.spare_nodes,
     )
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hpcseq.backends.protocol import BatchJob, Interruption, Task
-from hpcseq.backends.slurm import commands, exclusions, grace, requeueing
+from hpcseq.backends.slurm import commands, exclusions, grace, lifeline, requeueing
 from hpcseq.backends.slurm.commands import SlurmError
 from hpcseq.runs import unwritable
 from hpcseq.runs.batch import JobBatch
@@ -211,6 +211,8 @@ def current_job(batch: JobBatch) -> BatchJob:
 
 def current_task(batch: JobBatch) -> Task:
     """Return this keeper's task, from the variables that srun sets."""
+    task_index, nodes = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_JOB_NUM_NODES"])
+    lifeline.hold(is_keeper_0=task_index == 0)
     job = current_job(batch)
     resources = job.run.config().resources
     return Task(
@@ -219,9 +221,11 @@ def current_task(batch: JobBatch) -> Task:
         job.allocation,
         gpus=resources.gpus_per_node,
         cpus=resources.rank_cpus or int(os.environ["SLURM_CPUS_PER_TASK"]),
-        task_index=int(os.environ["SLURM_PROCID"]),
+        task_index=task_index,
         local_index=int(os.environ["SLURM_LOCALID"]),
         node=int(os.environ["SLURM_NODEID"]),
-        nodes=int(os.environ["SLURM_JOB_NUM_NODES"]),
+        nodes=nodes,
         task_count=int(os.environ["SLURM_NTASKS"]),
+        # `scontrol update` may have changed the size of a pending job.
+        spare_nodes=max(0, nodes - resources.nodes) if resources.spare_nodes else 0,
     )

@@ -46,7 +46,7 @@ class SlurmBackend:
         return commands.outside_environment()
 
     def batch_key(self, config: Config) -> object:
-        return sbatch.options(config), config.cluster.setup
+        return sbatch.options(config), config.cluster.setup, config.resources.spare_nodes
 
     def check(self, configs: Sequence[Config]) -> None:
         sbatch.check(sbatch.options(configs[0]))

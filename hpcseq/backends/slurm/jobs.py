@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from hpcseq.backends import job_script, submitit_adapter
-from hpcseq.backends.slurm import commands, sbatch
+from hpcseq.backends.slurm import commands, lifeline, sbatch
 from hpcseq.config.schema import Config
 from hpcseq.runs.batch import JobBatch
 from hpcseq.runs.records import NOBODY, Handover
@@ -19,7 +19,10 @@ from hpcseq.runs.records import NOBODY, Handover
 _EPILOGUE = "hpcseq.supervise.epilogue"
 # After one keeper has exited, srun gives the rest this long, so a stuck one can't hold the job.
 _STRAGGLERS_S = 30
-KEEPER_STEP_OPTIONS = ("--export=ALL", "--kill-on-bad-exit=0", f"--wait={_STRAGGLERS_S}")
+_ANY_STEP_OPTIONS = ("--export=ALL", "--kill-on-bad-exit=0")
+KEEPER_STEP_OPTIONS = (*_ANY_STEP_OPTIONS, f"--wait={_STRAGGLERS_S}")
+# With spare nodes, the step outlives any node. srun does not inherit sbatch's `--no-kill`.
+_LASTING_STEP_OPTIONS = (*_ANY_STEP_OPTIONS, "--wait=0", "--no-kill")
 # With OOMKillStep, one rank's lack of memory kills every keeper, and reads as a lost node. This
 # beats the site's setting and sbatch's option. Unlike srun's flag, it is harmless before 24.11.
 SPARE_KEEPERS = {"SLURM_OOM_KILL_STEP": "0"}
@@ -105,7 +108,8 @@ def _step(options: sbatch.Options, batch: JobBatch) -> str:
 
 def _script(config: Config, step: str, options: sbatch.Options, batch: JobBatch, size: int) -> str:
     at_once = config.cluster.max_parallel or size
-    return script_of(step, _EPILOGUE, config.cluster.setup, options, batch, size, at_once)
+    setup, has_spares = config.cluster.setup, config.resources.spare_nodes > 0
+    return script_of(step, _EPILOGUE, setup, options, batch, size, at_once, has_spares)
 
 
 def script_of(
@@ -116,6 +120,7 @@ def script_of(
     batch: JobBatch,
     size: int,
     at_once: int,
+    has_spares: bool = False,
 ) -> str:
     """Return the script of `size` jobs, whose srun line ends with `step`."""
     options = dict(asked)
@@ -126,6 +131,9 @@ def script_of(
     # The epilogue also follows a failed setup, which may be the fault of the node.
     setup = job_script.setup(setup_commands, before_exit=" && ".join(teardown))
     exports = [f"export {name}={value}" for name, value in SPARE_KEEPERS.items()]
+    if has_spares:
+        exports, step = [*exports, *lifeline.BEFORE_SRUN], f"{step} &"
+        teardown = [*lifeline.after_srun(_STRAGGLERS_S), *teardown]
     parameters = {
         # submitit writes these three itself; the rest go through as they are.
         "job_name": options.pop("job-name"),
@@ -141,7 +149,7 @@ def script_of(
         "setup": [*setup, *exports],
         "srun_args": [
             f"--chdir={batch.dir}",  # `-m` would let the user's modules shadow Python's own
-            *KEEPER_STEP_OPTIONS,
+            *(_LASTING_STEP_OPTIONS if has_spares else KEEPER_STEP_OPTIONS),
         ],
         "teardown": teardown,
     }

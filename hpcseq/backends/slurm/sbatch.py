@@ -20,7 +20,7 @@ def options(config: Config) -> Options:
     resources, own = config.resources, config.cluster.options
     asked: Options = {
         "job-name": slug(config.name),
-        "nodes": resources.nodes,
+        "nodes": resources.nodes + resources.spare_nodes,
         "ntasks-per-node": resources.node_ranks,
         "time": resources.time_limit_min,
     }
@@ -36,7 +36,8 @@ def options(config: Config) -> Options:
         asked["gpus-per-node"] = f"{kind}:{count}" if kind else count
     if resources.mem_mb is not None:
         asked["mem"] = f"{resources.mem_mb}M"
-    return asked | own
+    # Without this, Slurm ends the whole job when it sets one of its nodes down.
+    return asked | own | ({"no-kill": True} if resources.spare_nodes else {})
 
 
 def with_cpu_share(asked: Options, resources: Resources) -> Options:

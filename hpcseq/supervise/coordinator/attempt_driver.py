@@ -105,7 +105,9 @@ class AttemptDriver:
                 await asyncio.to_thread(files.refresh, self._run.config_file)
                 return protocol.FileServerAnswered()
             case protocol.ExplainStop(cause):
-                failure = await asyncio.to_thread(finalize.stop_failure, cause, self._allocation)
+                failure = await asyncio.to_thread(
+                    finalize.stop_failure, cause, self._config, self._allocation
+                )
                 return protocol.Explained(failure)
             case protocol.ExplainLoss(rank):
                 return protocol.Explained(await group.explain_loss(rank))

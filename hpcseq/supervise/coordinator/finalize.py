@@ -37,9 +37,12 @@ _STOP_MESSAGES = {
 }
 
 
-def stop_failure(cause: Interruption, allocation: Allocation) -> Failure:
+def stop_failure(cause: Interruption, config: Config, allocation: Allocation) -> Failure:
     """Describe a stop as a failure. To a job's tasks, a lost node looks like a preemption."""
-    if cause == "preempted" and (down := allocation.down_hosts()):
+    down = allocation.down_hosts() if cause == "preempted" else []
+    if config.cluster.kind == "slurm" and config.resources.spare_nodes:
+        down = [host for host in down if host == allocation.host()]  # the job outlives the others
+    if down:
         return Failure("node_lost", f"Slurm set {', '.join(down)} down", host=down[0])
     if cause == "cancelled" and (message := allocation.explain_cancel()):
         return Failure(cause, message)
@@ -70,12 +73,17 @@ def begin(run: RunFolder, number: int, submission: int, allocation: Allocation) 
 
 
 def close(
-    run: RunFolder, config: Config, attempt: Attempt, allocation: Allocation, log: EventLog
+    run: RunFolder,
+    config: Config,
+    attempt: Attempt,
+    allocation: Allocation,
+    log: EventLog,
+    spares: policy.Spares | None = None,
 ) -> Decision:
     """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
     ended = time.time()
     earlier = _record_end(lambda: _assess(run, config, attempt, ended))
-    decision = _decide(run, config, [*earlier, attempt], allocation)
+    decision = _decide(run, config, [*earlier, attempt], allocation, spares)
     sweep = SweepNodes.of(run, config, allocation, log)
     if (config.tracker or sweep) and decision.action in FINAL_STATES:
         # The tracker and the sweep are to be up to date once `wait` returns, but may take a minute.
@@ -88,7 +96,7 @@ def close(
         if decision.action != "restart" and not is_hurried:
             sweep.review()
             if decision.action == "fail":  # the review may have convicted its node
-                decision = _decide(run, config, [*earlier, attempt], allocation)
+                decision = _decide(run, config, [*earlier, attempt], allocation, spares)
     _record_end(lambda: _wrap_up(run, attempt, decision))
     _finish_tracker(run, config, attempt, decision)
     _record_end(lambda: run.save_attempt(attempt))
@@ -135,13 +143,20 @@ def _assess(run: RunFolder, config: Config, attempt: Attempt, ended: float) -> l
 
 
 def _decide(
-    run: RunFolder, config: Config, history: list[Attempt], allocation: Allocation
+    run: RunFolder,
+    config: Config,
+    history: list[Attempt],
+    allocation: Allocation,
+    spares: policy.Spares | None = None,
 ) -> Decision:
     """Apply the policy, and ask the scheduler only if the decision needs other nodes or memory."""
     bad_nodes = Root.holding(run).bad_nodes.hosts()
-    decide = partial(policy.decide, history, config.restart, bad_nodes, pack=config.cluster.pack)
+    decide = partial(
+        policy.decide, history, config.restart, bad_nodes, pack=config.cluster.pack, spares=spares
+    )
     decision = decide()
-    avoid = decision.exclude[0] if decision.code == "other_nodes" else None
+    is_moving = decision.action == "requeue" and decision.code == "other_nodes"
+    avoid = decision.exclude[0] if is_moving else None
     if (avoid or decision.mem_mb) and not allocation.could_get(run, avoid, decision.mem_mb):
         decision = decide(can_move=False)
     if decision.action == "fail" and run.debug_rank is not None:
@@ -250,7 +265,7 @@ def _stand_in(
         log.add("coordinator_lost", last.number)
         cause = "cancelled" if run.cancel_requested(submission) else allocation.interruption()
         if cause and (cause == "cancelled" or not last.failure):
-            last.failure = stop_failure(cause, allocation)
+            last.failure = stop_failure(cause, config, allocation)
         elif told := job_script.told_failure(job_output):
             last.failure = told
         elif not last.failure:

@@ -7,6 +7,7 @@ error returns, on other nodes. If it follows the run there, the run fails.
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,12 +27,21 @@ _HOST_SIGNALS = ("SIGILL", "SIGBUS")  # a CPU's instructions; a node's /dev/shm 
 _GPU_TAKEN = ("gpu_memory", "gpu_held", "gpu_busy")
 
 
+class Spares(NamedTuple):
+    """The nodes of an allocation that has spares, as they are at the end of an attempt."""
+
+    ready: Sequence[str]  # the spares, the best first
+    hosts: Sequence[str]  # that have the ranks. The first runs the coordinator, and must stay.
+    lost: Sequence[str] = ()  # those of them that lack a keeper
+
+
 def decide(
     history: Sequence[Attempt],
     policy: Restart,
     bad_nodes: Collection[str] = (),
     can_move: bool = True,
     pack: int = 1,
+    spares: Spares | None = None,
 ) -> Decision:
     """Decide what follows the last of a submission's attempts.
 
@@ -44,11 +54,13 @@ def decide(
         decision = Decision("requeue", "to try it with no other run beside it", code="alone")
     else:
         decision = _by_cause(history, policy, bad_nodes, can_move)
+    if spares and decision.action in ("restart", "requeue"):
+        decision = _with_spares(history, decision, spares, bad_nodes)
     if decision.action != "requeue":
         return decision
     if history[-1].cannot_save:
         return Decision("fail", "it cannot save, so a new allocation would lose its work again")
-    hosts = [*decision.exclude, *_suspects(history), *bad_nodes]
+    hosts = [*decision.exclude, *suspects(history), *bad_nodes]
     return replace(decision, exclude=list(dict.fromkeys(hosts)))
 
 
@@ -69,6 +81,27 @@ def is_guess(failure: Failure, policy: Restart) -> bool:
         return True
     is_fatal = failure.cause in FATAL_CAUSES and failure.cause not in policy.on
     return is_fatal and failure.code != "nothing_to_resume"
+
+
+def _with_spares(
+    history: Sequence[Attempt], decision: Decision, spares: Spares, bad_nodes: Collection[str]
+) -> Decision:
+    """Return a restart on spares, if they can replace every node that is lost or to be left."""
+    failure = history[-1].failure
+    if not failure or failure.cause in INTERRUPTIONS or decision.mem_mb:
+        return decision
+    convicted = list(decision.exclude)
+    is_suspect = failure.host in (*suspects(history), *bad_nodes)
+    if decision.action == "requeue" and failure.host and is_suspect:
+        convicted.append(failure.host)
+    leaving = [host for host in spares.hosts if host in (*spares.lost, *convicted)]
+    if not leaving or spares.hosts[0] in leaving or len(leaving) > len(spares.ready):
+        return decision
+    replaced = dict(zip(leaving, spares.ready, strict=False))
+    reason = ", ".join(f"the spare {new} replaces {old}" for old, new in replaced.items())
+    if convicted and failure.cause != "node_lost":
+        reason += f" ({decision.reason})"
+    return Decision("restart", reason, decision.delay_s, code=decision.code, replaced=replaced)
 
 
 def _may_be_crowded_out(history: Sequence[Attempt]) -> bool:
@@ -250,8 +283,13 @@ def _within_budget(history: Sequence[Attempt], failure: Failure, policy: Restart
 
 
 def _restarts_used(history: Sequence[Attempt]) -> int:
-    """Return how many restarts this allocation has had since the run last made progress."""
-    return sum(each.allocation == history[-1].allocation for each in _since_progress(history)) - 1
+    """Return how many restarts these nodes have had since the run last made progress."""
+
+    def was_on_these_nodes(attempt: Attempt) -> bool:
+        was_replaced = attempt.decision and attempt.decision.replaced
+        return attempt.allocation == history[-1].allocation and not was_replaced
+
+    return len(list(takewhile(was_on_these_nodes, reversed(_since_progress(history)[:-1]))))
 
 
 def _stalled(history: Sequence[Attempt]) -> list[Failure]:
@@ -288,7 +326,7 @@ def _reason_to_give_up(
     return None
 
 
-def _suspects(history: Sequence[Attempt]) -> list[str]:
+def suspects(history: Sequence[Attempt]) -> list[str]:
     """Return the hosts to exclude: those blamed twice, or once for their hardware or silence.
 
     A host that the run has left to try others stays excluded. Those that took part in the most
@@ -303,7 +341,9 @@ def _suspects(history: Sequence[Attempt]) -> list[str]:
         was_left = attempt.decision and attempt.decision.code == "other_nodes"
         if was_left or failure.cause in _HOST_CAUSES or failure.origin != "program":
             blamed[failure.host] += 2 if was_left or failure.broken_host or failure.peer else 1
-            blamed.update([failure.peer] if failure.peer else [])
-            involved.update([failure.host, failure.peer])
-    suspects = [host for host, count in blamed.most_common() if count >= 2]
-    return sorted(suspects, key=lambda host: -involved[host])
+            # A host that went on with a spare was not the one that was cut off.
+            peer = None if attempt.decision and attempt.decision.replaced else failure.peer
+            blamed.update([peer] if peer else [])
+            involved.update([failure.host, peer])
+    found = [host for host, count in blamed.most_common() if count >= 2]
+    return sorted(found, key=lambda host: -involved[host])

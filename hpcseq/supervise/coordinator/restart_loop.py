@@ -1,7 +1,7 @@
 """The coordinator's main loop: gather the keepers, then run attempts until one is the last here.
 
     begin an attempt -> run it (attempt.py) -> close it (finalize.py), and decide (policy.py):
-        restart                  begin the next attempt, in this allocation
+        restart                  begin the next attempt in this allocation, perhaps on a spare node
         requeue                  ask for the next allocation, and dismiss the keepers
         complete, fail, cancel   dismiss the keepers
 
@@ -27,6 +27,7 @@ from hpcseq.supervise import network
 from hpcseq.supervise.clock import GATHERING_S, patience_s
 from hpcseq.supervise.coordinator import finalize, own_checkpoints, resume_flag, sweep_nodes, usage
 from hpcseq.supervise.coordinator.attempt_driver import AttemptDriver
+from hpcseq.supervise.coordinator.replacing import LATE_S, Replacer
 from hpcseq.supervise.coordinator.stopping import StopMonitor
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
 from hpcseq.supervise.hooks.run_hooks import RunHooks
@@ -39,10 +40,9 @@ async def coordinate(task: Task, config: Config) -> None:
     group = WorkerGroup(task, patience_s(config.restart), log)
     await group.open()
     stop = StopMonitor(task, config, group, log)
-    gathering = group.until(
-        lambda: len(group.keepers) == group.size or group.lost or stop.is_requested(), GATHERING_S
-    )
-    await _while_claimed(task, gathering)  # a deleted run takes the rendezvous file along
+    await _while_claimed(
+        task, _gather(group, stop)
+    )  # a deleted run takes the rendezvous file along
     group.master_address = await asyncio.to_thread(
         network.master_address, config.cluster, task.nodes, group.reached_at
     )
@@ -67,6 +67,17 @@ async def coordinate(task: Task, config: Config) -> None:
     await asyncio.to_thread(log.flush)
 
 
+async def _gather(group: WorkerGroup, stop: StopMonitor) -> None:
+    """Wait for the keepers of all the ranks, but not for long if spares can stand in for them."""
+
+    def is_over() -> bool:
+        return len(group.keepers) == group.size or bool(group.lost) or stop.is_requested()
+
+    await group.until(lambda: is_over() or group.has_enough_with_spares(), GATHERING_S)
+    if group.has_enough_with_spares():
+        await group.until(is_over, LATE_S)
+
+
 async def _restart_loop(
     task: Task, config: Config, group: WorkerGroup, stop: StopMonitor, log: EventLog
 ) -> None:
@@ -75,13 +86,16 @@ async def _restart_loop(
         return
     driver = AttemptDriver(task, config, group, stop, log)
     sweep = await asyncio.to_thread(sweep_nodes.SweepNodes.of, run, config, allocation, log)
-    hosts = {keeper.host for keeper in group.keepers.values()}
+    replacer = Replacer(task, group, stop, log)
+    await replacer.bench_suspects()
     number = max(await asyncio.to_thread(run.attempt_numbers), default=0)
     while True:
         number += 1
         attempt = await asyncio.to_thread(finalize.begin, run, number, task.submission, allocation)
         attempt.gpus, attempt.mem_mb = task.gpus * task.nodes, allocation.mem_mb()
         log.begin_attempt(number, allocation.name)
+        replacer.begin_attempt(number)
+        hosts = {keeper.host for keeper in group.keepers.values()}
         async with (
             sweep_nodes.following(sweep, attempt, hosts, stop.is_requested),
             own_checkpoints.protected(run, number),
@@ -90,7 +104,11 @@ async def _restart_loop(
             usage.recorded(task, config, group, number, log) as tally,
         ):
             attempt = await driver.run(attempt, tally)
-        decision = await asyncio.to_thread(finalize.close, run, config, attempt, allocation, log)
+        spares = await replacer.offer(attempt)
+        decision = await asyncio.to_thread(
+            finalize.close, run, config, attempt, allocation, log, spares
+        )
+        replacer.carry_out(decision)
         if decision.action in FINAL_STATES:
             return
         if decision.action == "restart" or not allocation.delays_next:

@@ -62,6 +62,8 @@ class SweepNodes:
         failure, times = attempt.failure, (int(attempt.started), int(attempt.ended or 0))
         wants_room = decision.code in ("more_memory", "alone")
         outcome = None if wants_room else _OUTCOMES.get(decision.action)
+        if failure and failure.host in decision.replaced:
+            outcome = "left"
         with self._sparing_the_run():
             entries = self._log.read()
             outdated = [e for e in entries if e.run_id == self._run.id and e.outcome == "running"]

@@ -16,6 +16,7 @@ from hpcseq.runs import files, unwritable
 from hpcseq.runs.events import EventLog
 from hpcseq.runs.records import Failure
 from hpcseq.supervise.clock import TICK_S, AwakeClock
+from hpcseq.supervise.coordinator.spares import Spares
 
 _HELLO_S = 30  # for a new connection to say who it is
 _SPARE_FILES = 256  # that keeper 0 may open beside the connections
@@ -24,12 +25,16 @@ _SPARE_FILES = 256  # that keeper 0 may open beside the connections
 class WorkerGroup:
     """Admits the keepers, gives each a rank, sends them orders and collects their reports.
 
-    A keeper knows only its id. Everything else in the coordinator goes by rank.
+    A keeper knows only its id. Everything else in the coordinator goes by rank, and a node by its
+    position among those that have ranks. Keepers without a rank are in `spares`.
     """
 
     def __init__(self, task: Task, patience_s: float, log: EventLog) -> None:
-        self.size = task.task_count
+        self.nodes = task.nodes - task.spare_nodes
+        self._node_ranks = task.task_count // task.nodes
+        self.size = self.nodes * self._node_ranks
         self.clock = AwakeClock()
+        self.spares = Spares(task, self.clock, log)
         self.patience_s = patience_s  # with a silent keeper
         self.keepers: dict[int, messages.Hello] = {}  # all that have connected, by rank
         self.lost: list[int] = []  # the ranks of those that are gone again, in order
@@ -43,8 +48,9 @@ class WorkerGroup:
         self._log = log
         self._rendezvous_file = task.run.rendezvous_file(task.submission, task.allocation.name)
         self._secret = secrets.token_hex(16)
-        # By keeper id. Tasks are numbered node by node, as ranks must be, and none is spare.
-        self._rank_of = {keeper_id: keeper_id for keeper_id in range(task.task_count)}
+        # By keeper id. Tasks are numbered node by node, as ranks must be, and the spares are last.
+        self._rank_of = {keeper_id: keeper_id for keeper_id in range(self.size)}
+        self._met: set[int] = set()  # no keeper is admitted twice, so a lost one stays out
         self._links: dict[int, messages.Link[messages.Report]] = {}
         self._heard_at: dict[int, float] = {}
         self._silent: set[int] = set()  # lost ranks whose connection nobody closed
@@ -55,7 +61,7 @@ class WorkerGroup:
 
     async def open(self) -> None:
         """Listen, and tell the keepers where, in a file that only the run's owner can read."""
-        _allow_open_files(self.size + _SPARE_FILES)
+        _allow_open_files(self._task.task_count + _SPARE_FILES)
         address = await asyncio.to_thread(self._task.allocation.address, self._task.nodes)
         self._loopback = address if address.startswith("127.") else None
         listener = self._bind()
@@ -74,6 +80,7 @@ class WorkerGroup:
         self._log.add_message("order", messages.Dismiss())
         self._is_dismissed = True
         self.send(messages.Dismiss())
+        self.spares.send(messages.Dismiss())
         await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
         with suppress(OSError):
@@ -86,8 +93,9 @@ class WorkerGroup:
         pids_by_node = defaultdict(list)
         for keeper in self.keepers.values():
             pids_by_node[keeper.node].append(keeper.keeper_pid)
+        hosts = list(self._known_hosts().values()) if self._task.spare_nodes else []
         for rank, link in self._links.items():
-            keeper = self.keepers[rank]
+            keeper, node = self.keepers[rank], rank // self._node_ranks
             start = messages.Start(
                 attempt=attempt,
                 master_address=self.master_address,
@@ -95,12 +103,56 @@ class WorkerGroup:
                 reached_at=self.reached_at,
                 rank=rank,
                 local_rank=keeper.local_index,
-                node=keeper.node,
-                nodes=self._task.nodes,
+                node=node,
+                nodes=self.nodes,
                 world_size=self.size,
                 node_keepers=[] if keeper.local_index else pids_by_node[keeper.node],
+                hosts=hosts,
+                # Not the first node: rank 0 imports what others do not, and no spare becomes it.
+                reports_imports=node == self.nodes - 1 and self.spares.count() > 0,
             )
             link.send(start)
+            if start.reports_imports:
+                self.spares.stand_by(like=start)
+
+    def whole_nodes(self) -> dict[int, str]:
+        """Return the hosts whose keepers are all connected, by their positions."""
+        return {
+            position: host
+            for position, host in self._known_hosts().items()
+            if all(rank in self._links for rank in self._ranks_at(position))
+        }
+
+    def has_enough_with_spares(self) -> bool:
+        """Return whether some spares are ready, and could make up for every missing node."""
+        ready = len(self.spares.ready_hosts())
+        return ready > 0 and len(self.whole_nodes()) + ready >= self.nodes
+
+    async def hosts(self) -> list[str]:
+        """Return the host at each position. May raise BackendError if some node never came."""
+        known = self._known_hosts()
+        if len(known) < self.nodes:  # a spare is known before it gets a position
+            known = dict(enumerate(await asyncio.to_thread(self._task.allocation.hosts))) | known
+        return [known[position] for position in range(self.nodes)]
+
+    def replace(self, position: int, spare: str, stays_as_spare: bool = False) -> None:
+        """Give a node's ranks to a spare, between attempts. Its own keepers are dismissed."""
+        ranks, node = self._ranks_at(position), self.spares.take(spare)
+        self._rank_of = {id_: rank for id_, rank in self._rank_of.items() if rank not in ranks}
+        self.lost = [rank for rank in self.lost if rank not in ranks]
+        self._silent.difference_update(ranks)
+        for local_index, rank in enumerate(ranks):
+            if (link := self._links.get(rank)) and stays_as_spare:
+                self.spares.admit(self.keepers[rank], link)
+            elif link:
+                link.send(messages.Dismiss())
+                link.close()
+            member = node.members[local_index]
+            self._rank_of[member.hello.keeper_id] = rank
+            self.keepers[rank], self._links[rank] = member.hello, member.link
+            self._heard_at[rank] = member.heard_at
+            if node.is_lost:
+                self.drop(rank)
 
     def send(self, order: messages.KeeperOrder) -> None:
         """Send the same order to every keeper."""
@@ -156,15 +208,22 @@ class WorkerGroup:
         else:
             message = f"the keeper of rank {rank} never reached keeper 0"
             with suppress(BackendError):
-                hosts = await asyncio.to_thread(allocation.hosts)
-                host = hosts[rank * self._task.nodes // self.size]
+                host = (await self.hosts())[rank // self._node_ranks]
         if host in (here, None):
             return Failure("node_lost", message, rank, host)
         elsewhere = {other for other, keeper in self.keepers.items() if keeper.host != here}
-        if elsewhere <= self._silent and not await asyncio.to_thread(allocation.is_in_reach):
+        is_alone = elsewhere <= self._silent and not self.spares.ready_hosts()
+        if is_alone and not await asyncio.to_thread(allocation.is_in_reach):
             message = f"{here} lost touch with the other nodes and Slurm"
             return Failure("node_lost", message, rank=0, host=here)
         return Failure("node_lost", message, rank, host, peer=here)
+
+    def _ranks_at(self, position: int) -> range:
+        return range(position * self._node_ranks, (position + 1) * self._node_ranks)
+
+    def _known_hosts(self) -> dict[int, str]:
+        """Return the hosts from which a keeper has come, by their positions and in that order."""
+        return {rank // self._node_ranks: self.keepers[rank].host for rank in sorted(self.keepers)}
 
     def _bind(self) -> socket.socket:
         # On a real cluster a node may resolve its own name to loopback, so listen everywhere.
@@ -179,6 +238,8 @@ class WorkerGroup:
         while True:
             await asyncio.sleep(TICK_S)
             self.send(messages.Ping())
+            self.spares.send(messages.Ping())
+            self.spares.drop_silent(self.patience_s)
             now = self.clock.now()
             for rank in list(self._links):
                 if now - self._heard_at[rank] > self.patience_s:
@@ -192,29 +253,43 @@ class WorkerGroup:
         with suppress(asyncio.TimeoutError, asyncio.CancelledError):
             hello = await asyncio.wait_for(link.receive(), _HELLO_S)
             if isinstance(hello, messages.Hello) and self._may_join(hello):
-                rank = self._admit(hello, link)
-                while (report := await link.receive()) and rank in self._links:
-                    self._note(rank, report)
-                self.drop(rank)
+                self._admit(hello, link)
+                await self._listen(hello.keeper_id, link)
         link.close()
+
+    async def _listen(self, keeper_id: int, link: messages.Link[messages.Report]) -> None:
+        """Take a keeper's reports until it is gone. It may get or lose a rank meanwhile."""
+        while report := await link.receive():
+            if (rank := self._rank_of.get(keeper_id)) is not None and rank in self._links:
+                self._note(rank, report)
+            elif self.spares.expects(keeper_id):
+                self.spares.note(keeper_id, report)
+            else:
+                return
+        if keeper_id in self._rank_of:
+            self.drop(self._rank_of[keeper_id])
+        elif not self._is_dismissed:
+            self.spares.drop(keeper_id, "lost a keeper")
 
     def _may_join(self, hello: messages.Hello) -> bool:
         knows_secret = hmac.compare_digest(hello.secret.encode(), self._secret.encode())
-        rank = self._rank_of.get(hello.keeper_id)
-        return knows_secret and rank is not None and rank not in self.keepers
+        is_expected = hello.keeper_id in self._rank_of or self.spares.expects(hello.keeper_id)
+        return knows_secret and is_expected and hello.keeper_id not in self._met
 
-    def _admit(self, hello: messages.Hello, link: messages.Link[messages.Report]) -> int:
-        """Add a keeper to the group, and return its rank."""
-        rank = self._rank_of[hello.keeper_id]
-        self.keepers[rank], self._links[rank] = hello, link
-        self._heard_at[rank] = self.clock.now()
+    def _admit(self, hello: messages.Hello, link: messages.Link[messages.Report]) -> None:
+        """Add a keeper to the group, or to the spares."""
+        self._met.add(hello.keeper_id)
+        if (rank := self._rank_of.get(hello.keeper_id)) is None:
+            self.spares.admit(hello, link)
+        else:
+            self.keepers[rank], self._links[rank] = hello, link
+            self._heard_at[rank] = self.clock.now()
         if hello.host != self._task.allocation.host():
             self.reached_at = link.own_address
-        if len(self.keepers) == self.size:
+        if len(self._met) == self._task.task_count:
             self._server.close()  # from now on no stranger can even take up a connection
         self._log.add_message("report", hello, rank=rank)
         self.wake()
-        return rank
 
     def _note(self, rank: int, report: messages.Report) -> None:
         self._heard_at[rank] = self.clock.now()
@@ -225,6 +300,9 @@ class WorkerGroup:
             return
         if isinstance(report, messages.Used):
             self.on_used(rank, report)
+            return
+        if isinstance(report, messages.Imported):
+            self.spares.pass_on(rank % self._node_ranks, report)
             return
         if isinstance(report, messages.Started):
             self._beats.pop(rank, None)  # it is from before the rank existed

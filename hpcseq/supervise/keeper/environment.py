@@ -19,7 +19,7 @@ from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.root import Root
 from hpcseq.supervise import network
-from hpcseq.supervise.keeper import nccl
+from hpcseq.supervise.keeper import nccl, slurm_variables
 from hpcseq.supervise.placement import Placement
 from hpcseq.trackers import environment as tracker_environment
 
@@ -86,6 +86,7 @@ def for_rank(
     """Return the rank's environment. `own_address` is where its peers reach this node."""
     run, cluster = placement.run, config.cluster
     users = dict(os.environ) | network.interface_variables(cluster, placement.nodes)
+    users |= slurm_variables.without_spares(start)
     users |= {name: run.filled(str(value)) for name, value in cluster.env.items()}
     users |= tracker_environment.for_rank(run, config, start.attempt, placement.rank, users)
     nccl_dumps = dump_prefix(run, start.attempt, "nccl")

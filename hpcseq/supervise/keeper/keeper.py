@@ -38,6 +38,8 @@ class Keeper:
         self._descendants = Descendants()
         self._folders: NodeFolders | None = None
         self._prefix_findings: list[CheckResult] | None = None
+        self._standing_by: asyncio.Task[None] | None = None  # on a spare node
+        self._reports_imports = False
         self._early_signals: list[str] = []  # from before the connection
         for signum in KEEPER_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
@@ -58,11 +60,16 @@ class Keeper:
                 tasks[-1].add_done_callback(_exit_on_error)
             elif isinstance(order, messages.Stop | messages.Save | messages.Kill):
                 self._orders.put_nowait(order)
+            elif isinstance(order, messages.StandBy):
+                self._standing_by = asyncio.create_task(self._stand_by(order.like))
+                self._standing_by.add_done_callback(_exit_on_error)
+            elif isinstance(order, messages.Imported):
+                self._starter.preload(order.entry)
         self._link.close()
         gpu_check.abandon_probes()
         self._orders.put_nowait(messages.Save())
         self._orders.put_nowait(messages.Kill(after_saving=True))
-        await asyncio.gather(*tasks[1:])
+        await asyncio.gather(*tasks[1:], *filter(None, [self._standing_by]))
         self._starter.dismiss_fork_server()
         if self._folders:
             self._folders.close()
@@ -79,7 +86,9 @@ class Keeper:
             if await asyncio.to_thread(files.exists, path):
                 at = await asyncio.to_thread(files.read, path, messages.Rendezvous)
                 try:
-                    streams = await asyncio.open_connection(at.address, at.port)
+                    streams = await asyncio.open_connection(
+                        at.address, at.port, limit=messages.MAX_LINE_BYTES
+                    )
                 except OSError as error:
                     problem = f"cannot reach keeper 0 at {at.address}:{at.port}: {error}"
                     await asyncio.sleep(TICK_S)
@@ -114,11 +123,27 @@ class Keeper:
         """Send heartbeats, and disconnect once the coordinator has fallen silent."""
         while self._clock.now() - self._heard_at < patience_s(self._config.restart):
             self._link.send(self._rank.beat() if self._rank else messages.Beat())
+            for entry in self._starter.new_imports() if self._reports_imports else ():
+                self._link.send(messages.Imported(entry))
             await asyncio.sleep(TICK_S)
         self._link.close()
 
+    async def _stand_by(self, like: messages.Start) -> None:
+        """Check this spare node, and have a fork server wait on it."""
+        try:
+            placement = Placement.of(self._task, like)
+            variables, findings = await asyncio.to_thread(self._prepare, placement, like)
+        except OSError as error:
+            findings = [CheckResult("broken_host", str(error))]
+        self._link.send(messages.Checked(findings))
+        if not checks.first_failure(findings):
+            self._starter.stand_by(variables)
+
     async def _keep_rank(self, start: messages.Start) -> None:
         """Check the node, start the rank, and report its end."""
+        if self._standing_by:
+            await self._standing_by
+        self._reports_imports = start.reports_imports
         placement = Placement.of(self._task, start)
         try:
             variables, findings = await asyncio.to_thread(self._prepare, placement, start)

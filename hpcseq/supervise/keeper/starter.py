@@ -27,6 +27,7 @@ from hpcseq.supervise.keeper.terminal import Terminal
 
 _OOM_SCORE = Path("/proc/self/oom_score_adj")
 _FORK_S = 120  # the fork server may first have to import what the last rank did
+_JOURNAL_BYTES = 1 << 18  # read at a time, so that any line fits in a message
 
 
 class Starter:
@@ -37,9 +38,46 @@ class Starter:
         self._open_files = open_files.limits_for_ranks(config.cluster.setup)
         self._fork_server: ForkServer | None = None
         self.was_warm = False  # whether the fork server forked the last rank
+        # On a spare node, until its fork server starts: its variables, and what it is to import.
+        self._spare_env: dict[str, str] | None = None
+        self._spare_imports: list[str] = []
+        self._is_spare = True  # until it is asked for a rank
 
     def fork_server_pid(self) -> int | None:
         return self._fork_server.pid() if self._fork_server else None
+
+    def new_imports(self) -> list[str]:
+        """Return what the ranks' journal has gained, as `messages.Imported` has it."""
+        return self._fork_server.new_imports() if self._fork_server else []
+
+    def stand_by(self, env: dict[str, str]) -> None:
+        """Start a fork server without a rank, as soon as another node's rank has started one.
+
+        Only that shows that the command will stop before its program. `python -I` would not.
+        """
+        self._spare_env = env
+        self._feed_spare_server()
+
+    def preload(self, entry: str) -> None:
+        """Have a spare's fork server make an import that another node's rank has made."""
+        self._spare_imports.append(entry)
+        self._feed_spare_server()
+
+    def _feed_spare_server(self) -> None:
+        if not (self._is_spare and self._spare_env and self._spare_imports):
+            return
+        try:
+            self._fork_server = self._fork_server or self._start_spare_server(self._spare_env)
+            self._fork_server.add_imports(self._spare_imports)
+        except OSError:  # its first rank starts cold
+            self._spare_env = None
+        self._spare_imports = []
+
+    def _start_spare_server(self, env: dict[str, str]) -> "ForkServer":
+        server = ForkServer(env, [], is_spare=True)
+        with server.server_socket:
+            server.note_pid(self._spawn(env, [], Path(os.devnull), None, server))
+        return server
 
     async def start(
         self, env: dict[str, str], args: list[str], log: Path, terminal: Terminal | None = None
@@ -48,6 +86,7 @@ class Starter:
 
         `args` are added to the run's command. Its output goes to the terminal, or else the log.
         """
+        self._is_spare = False
         if self._fork_server and (pid := await self._fork_server.fork(env, args, log)):
             self.was_warm = True
             return pid
@@ -60,26 +99,36 @@ class Starter:
     ) -> int:
         run, config = self._run, self._config
         command, folder = environment.command(run, config), environment.folder(run, config)
-        inherited = []
         # A shell script must run anew.
         if config.restart.standby and sys.platform == "linux" and is_python(command, folder):
             self._fork_server = ForkServer(env, args)
-            env = env | {variables.FORK_SERVER: self._fork_server.offer}
-            inherited.append(self._fork_server.server_socket.fileno())
+        pid = self._spawn(env, args, log, terminal, self._fork_server)
+        if self._fork_server:
+            self._fork_server.server_socket.close()
+        return pid
+
+    def _spawn(
+        self,
+        env: dict[str, str],
+        args: list[str],
+        log: Path,
+        terminal: Terminal | None,
+        server: "ForkServer | None",
+    ) -> int:
+        run, config = self._run, self._config
+        command, folder = environment.command(run, config), environment.folder(run, config)
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [*(terminal.prefix if terminal else ()), *command, *args],
                 cwd=folder,
-                env=env,
-                pass_fds=inherited,
+                env=env | {variables.FORK_SERVER: server.offer} if server else env,
+                pass_fds=[server.server_socket.fileno()] if server else [],
                 stdin=terminal.rank_input if terminal else subprocess.DEVNULL,
                 stdout=terminal.rank_output if terminal else output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
                 preexec_fn=self._before_exec,
             )
-        if self._fork_server:
-            self._fork_server.server_socket.close()
         process.returncode = 0  # the keeper waits for it by its pid, and Popen must not
         return process.pid
 
@@ -113,7 +162,11 @@ class ForkServer:
     JSON, with "rank PID". Either end may be of an older release, so these words cannot change.
     """
 
-    def __init__(self, first_env: Mapping[str, str], first_args: list[str]) -> None:
+    def __init__(
+        self, first_env: Mapping[str, str], first_args: list[str], is_spare: bool = False
+    ) -> None:
+        self._is_spare = is_spare
+        self._journal_read: int | None = None  # how far `new_imports` has got, once it has begun
         self._first_env, self._first_args = first_env, first_args
         self._socket, self.server_socket = socket.socketpair()
         self._socket.setblocking(False)
@@ -129,6 +182,7 @@ class ForkServer:
                 "socket": self.server_socket.fileno(),
                 "journal": f"/proc/{os.getpid()}/fd/{self._journal.fileno()}",
                 "skipped": None,
+                "is_spare": self._is_spare,
             }
         )
 
@@ -137,6 +191,25 @@ class ForkServer:
         with suppress(OSError):
             self._note_pids(self._socket.recv(4096))
         return self._pids.get("standby")
+
+    def note_pid(self, pid: int) -> None:
+        """Note the pid of a spare's server, so that `fork` waits for its first imports."""
+        self._pids["standby"] = pid
+
+    def new_imports(self) -> list[str]:
+        """Return the journal's new lines. An empty one comes first, once the server exists."""
+        if self._journal_read is None:
+            self._journal_read = 0 if self._pids or self.pid() else None
+            return [] if self._journal_read is None else [""]
+        new = os.pread(self._journal.fileno(), _JOURNAL_BYTES, self._journal_read)
+        *lines, rest = new.split(b"\n")
+        self._journal_read += len(new) - len(rest)
+        return [line.decode() for line in lines]
+
+    def add_imports(self, lines: list[str]) -> None:
+        """Append another node's lines to the journal, before any rank here writes to it."""
+        self._journal.write("".join(f"{line}\n" for line in lines if line).encode())
+        self._journal.flush()
 
     async def fork(self, env: Mapping[str, str], args: list[str], log: Path) -> int | None:
         """Have the server fork a rank, and return its pid. None if there is no server to do it.

@@ -5,7 +5,8 @@ runs within `sitecustomize`. A new rank is a fork that returns from there, so Py
 sets up `__main__` and runs the program, as in any start.
 
 The first rank makes its leading imports and forks the server off. If an import turns out to be
-unsafe to fork, the server starts over: it executes Python anew, and skips that import.
+unsafe to fork, the server starts over: it executes Python anew, and skips that import. A spare
+node has no first rank, so there the process that the keeper starts becomes the server.
 `hpcseq/supervise/keeper/starter.py` is the keeper's end.
 """
 
@@ -21,7 +22,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NoReturn
@@ -29,6 +30,7 @@ from typing import Any, NoReturn
 import hpcseq_effects as effects
 import hpcseq_imports as imports
 import hpcseq_internals as internals
+import hpcseq_placeholders as placeholders
 from hpcseq_imports import Import
 
 VARIABLE = "HPCSEQ_STANDBY"
@@ -49,7 +51,9 @@ def begin(offer: dict[str, Any]) -> None:
     if not internals.is_tested_python():
         server.close_socket()
         return
-    if is_starting_over:
+    if offer.get("is_spare"):
+        server.serve_on_a_spare(preload_filter)
+    elif is_starting_over:
         server.serve(imports.leading())
     else:
         skipped = server.load_leading(preload_filter)
@@ -73,6 +77,7 @@ class ForkServer:
     def __init__(self, offer: dict[str, Any]) -> None:
         self.first_environment = dict(os.environ)
         self._offer, self._skipped = offer, offer["skipped"] or []
+        self._is_spare = offer.get("is_spare", False)
         self._keeper = socket.socket(fileno=offer["socket"])
         # What a rank must do when its program imports a module that was preloaded.
         self._on_import: dict[str, list[Callable[[], object]]] = {}
@@ -87,6 +92,8 @@ class ForkServer:
         for entry in imports.leading():
             had_torch = "torch" in sys.modules
             outcome = self._load(entry)
+            if outcome == Outcome.FAILED and self._is_spare:
+                os._exit(1)
             if outcome == Outcome.FAILED:  # let the program meet that error by itself
                 _exec(self.first_environment)
             if outcome == Outcome.HAD_SIDE_EFFECTS:
@@ -98,19 +105,33 @@ class ForkServer:
     def _load(self, entry: Import) -> Outcome:
         check = effects.SideEffectCheck(entry.module, has_program_run=False)
         own_path, sys.path[:] = sys.path[:], entry.path
+        # Before torch, `_start_cold_if_changed` sees to the variables that the program sets.
+        guessed = entry.changes if "torch" in sys.modules else ()
+        watch = placeholders.reads(guessed) if self._is_spare else nullcontext(())
         gc.disable()  # collecting takes a quarter of a large import, and finds next to nothing
         try:
-            with effects.noting_unseeded_generators():
+            with effects.noting_unseeded_generators(), watch as read:
                 __import__(entry.module, fromlist=entry.names)
         except (Exception, SystemExit):
             return Outcome.FAILED
         else:
             had_effects = check.end() or effects.has_made_unseeded_numpy_generator()
-            return Outcome.HAD_SIDE_EFFECTS if had_effects else Outcome.FORKABLE
+            return Outcome.HAD_SIDE_EFFECTS if had_effects or read else Outcome.FORKABLE
         finally:
             gc.freeze()
             gc.enable()
             sys.path[:] = own_path + [each for each in sys.path if each not in entry.path]
+
+    def serve_on_a_spare(self, preload_filter: imports.PreloadFilter) -> None:
+        """Make the leading imports and serve, with no first rank. This returns only in a fork."""
+        try:
+            sys.setprofile(None)  # sitecustomize's guard: from here on, every error ends in an exit
+            if self._offer["skipped"] is not None:
+                return self.serve(imports.leading())
+            skipped = self.load_leading(preload_filter)
+            self.serve([], start_over_without=None if not skipped and _is_forkable() else skipped)
+        except BaseException:
+            os._exit(1)
 
     def serve(self, leading: list[Import], start_over_without: list[str] | None = None) -> None:
         """Preload what the ranks turn out to need, and fork one whenever the keeper asks.

@@ -10,7 +10,8 @@ That may be any Python, such as one in a container, so nothing in this folder im
    the run's attempts in its tracker (`hpcseq_trackers`), signs build locks (`hpcseq_build_locks`),
    and checks an inner torchrun (`hpcseq_launchers`), each by patching a library as it is imported,
    and puts compile caches on the node (`hpcseq_compile_caches`);
-5. forks off the fork server (`hpcseq_fork_server`, with `hpcseq_imports` and `hpcseq_effects`);
+5. forks off the fork server (`hpcseq_fork_server`, with `hpcseq_imports` and `hpcseq_effects`),
+   or on a spare node becomes it (`hpcseq_placeholders`);
 6. lists the packages (`hpcseq_packages`), records how this Python ends (`hpcseq_exit`), and starts
    the thread that reports its stacks (`hpcseq_stacks`);
 7. shields a program that saves on another signal than SIGTERM (`hpcseq_shield`).
@@ -64,6 +65,15 @@ def run_shadowed_sitecustomize() -> None:
     if spec and spec.loader:
         spec.loader.exec_module(util.module_from_spec(spec))
 
+
+def exit_at_the_program(frame: Any, *_: object) -> None:
+    if frame.f_globals.get("__name__") == "__main__":
+        os._exit(1)
+
+
+# A spare node must not run the program, as Python would after an error in this file.
+if json.loads(os.environ.get("HPCSEQ_STANDBY", "{}")).get("is_spare"):
+    sys.setprofile(exit_at_the_program)
 
 if "HPCSEQ_SHIELDED_BY" in os.environ:
     import hpcseq_shield  # type: ignore[import-not-found]

@@ -1,0 +1,88 @@
+"""Spare nodes on separate hosts, and what Slurm makes of a job that has outlived a node."""
+
+import pytest
+
+from tests.cluster.hosts import TWO_NODES, hosts_of, until
+from tests.cluster.test_outages import IMPATIENT, busy_while, heal, set_down
+from tests.harness import program
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("slurm", ["installed", "26.05"])]
+
+WITH_A_SPARE = [*TWO_NODES, "resources.spare_nodes=1", IMPATIENT]
+PREEMPT = ["sbatch", "-p", "high", "-w", "n1", "--exclusive", "-o", "/dev/null", "--wrap", "true"]
+
+
+def replace_n2(user, fault, *words):
+    run = user.start(*WITH_A_SPARE, *words)
+    assert hosts_of(user.paused(run)) == ["n1", "n2"]
+    fault()
+    until(lambda: hosts_of(user.status(run)) == ["n1", "n3"])
+    return run
+
+
+def test_a_run_outlives_a_power_loss_and_is_then_preempted_like_any_other(on_hosts, slurm):
+    user = on_hosts(slurm=slurm)
+    run = replace_n2(user, lambda: user.cluster("power-off", "n2"), *busy_while("attempt < '3'"))
+    until(lambda: user.job(run, "NodeList") == "n[1,3]")  # Slurm has noticed too
+    user.shell(*PREEMPT)
+    until(lambda: len(user.why(run)) == 2)
+    user.cluster("power-on", "n2")
+    assert user.wait(run)["attempt"] == 3
+    assert user.why(run, "cause", "decision") == [
+        ("node_lost", "restart"),
+        ("preempted", "requeue"),
+    ]
+    assert (user.job(run, "RestartCnt"), user.job(run, "NumNodes")) == ("1", "3")
+
+
+def test_a_node_that_slurm_sets_down_is_replaced_and_scancel_still_cancels(on_hosts, slurm):
+    user = on_hosts(slurm=slurm)
+    run = replace_n2(user, lambda: set_down(user, "n2"), *busy_while("True"))
+    user.shell("scancel", run["job_id"])
+    user.await_empty_queue()
+    assert (user.status(run)["state"], user.job(run, "State")) == ("cancelled", "CANCELLED")
+    assert user.why(run, "decision") == [("restart",), ("cancel",)]
+
+
+@pytest.mark.parametrize("slurm_notices", [False, True])
+def test_a_replaced_node_that_comes_back_stays_out(on_hosts, slurm, slurm_notices):
+    user = on_hosts("SlurmdTimeout=600", slurm=slurm)
+    run = replace_n2(user, lambda: user.cluster("cut", "n2"), *program("placed"))
+    if slurm_notices:
+        set_down(user, "n2")
+    heal(user, "n2")
+    user.release(run, attempt=2)
+    assert (user.wait(run)["attempt"], hosts_of(user.status(run))) == (2, ["n1", "n3"])
+    until(lambda: user.job(run, "State") == "COMPLETED")
+
+
+def test_a_job_ends_before_slurm_has_noticed_its_dead_node(on_hosts, slurm):
+    user = on_hosts("SlurmdTimeout=600", slurm=slurm)
+    run = replace_n2(user, lambda: user.cluster("power-off", "n2"), *busy_while("attempt == '1'"))
+    assert user.wait(run)["attempt"] == 2
+    until(lambda: user.job(run, "State") in ("COMPLETING", "COMPLETED"))
+
+
+def test_a_run_outlives_a_node_whose_slurmstepd_is_killed(on_hosts, slurm):
+    user = on_hosts(slurm=slurm)
+
+    def crash():
+        keeper = user.shell(
+            "ps", "-o", "ppid=", "-p", str(user.json("status")[0]["ranks"][1]["pid"]), host="n2"
+        )
+        stepd = user.shell("ps", "-o", "ppid=", "-p", keeper, host="n2")
+        user.shell("sh", "-c", f"kill -KILL {stepd} {keeper}", host="n2")
+
+    run = replace_n2(user, crash, *program("placed"))
+    user.release(run, attempt=2)
+    assert (user.wait(run)["attempt"], user.job(run, "RestartCnt")) == (2, "0")
+
+
+def test_the_loss_of_the_batch_host_requeues_the_run_with_its_spare(on_hosts, slurm):
+    user = on_hosts(slurm=slurm)
+    run = user.paused(user.start(*WITH_A_SPARE, *busy_while("attempt == '1'")))
+    user.cluster("power-off", "n1")
+    user.cluster("power-on", "n1")
+    assert user.wait(run)["attempt"] == 2
+    assert user.why(run, "cause", "host", "decision") == [("node_lost", "n1", "requeue")]
+    assert (user.job(run, "RestartCnt"), user.job(run, "NumNodes")) == ("1", "3")
