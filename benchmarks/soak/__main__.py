@@ -1,6 +1,6 @@
 """Inject seeded random faults into training runs, and demand the weights of an undisturbed one.
 
-    python benchmarks/soak [--hosts] [--loop] [--faults 200] [--seed 0] [OVERRIDE...]
+    python benchmarks/soak [--hosts] [--loop] [--spare] [--faults 200] [--seed 0] [OVERRIDE...]
 
 The seed fixes each fault's kind, victim and moment. New runs start until all faults are used.
 """
@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import write_behind
 from sites import separate_hosts, this_machine
 from storm import Storm
 
@@ -24,6 +25,9 @@ from hpcseq.runs.folder import RunFolder
 CONFIG = ["checkpoint.every=3", "restart.max_without_progress=20"]
 TRAINER = ["train.steps=200", "train.log_every=1", "train.valid_every=50"]
 LOOP = ["--", sys.executable, str(Path(__file__).with_name("train.py").resolve())]
+# A state that restarts from memory, and saves so rare that they seldom overtake the write behind.
+SPARE, BALLAST_MB = ["resources.spare_nodes=1", "checkpoint.every=20"], "48"
+EXPECTED_WARNINGS = ("bad_exit", "spare_nodes", "step_lost")
 POLL_S = 0.1
 
 
@@ -56,23 +60,30 @@ def leftovers(root):
     return [process.cmdline() for process in psutil.wait_procs(found, timeout=120)[1]]
 
 
-def soak(site, words, count, seed):
+def soak(site, words, count, seed, with_spare):
     undisturbed = train(site, "undisturbed", words)
-    storm = Storm(site, count, seed, undisturbed.checkpoints.last_step())
-    runs, causes = 0, Counter()
+    storm = Storm(site, count, seed, undisturbed.checkpoints.last_step(), with_spare)
+    runs, causes, replaced = 0, Counter(), 0
     while storm.left:
         runs += 1
         run = train(site, f"disturbed{runs}", words, storm.watch)
         causes.update(attempt.failure.cause for attempt in run.attempts() if attempt.failure)
+        replaced += sum(len(attempt.decision.replaced) for attempt in run.attempts())
         found = compare(undisturbed, run)
         if found.diverges or not found.weights_compared:
             sys.exit(f"{run.dir} diverged: {found}")
-        if warnings := [found for found in run.warnings.read() if found.kind != "bad_exit"]:
+        if warnings := [each for each in run.warnings.read() if each.kind not in EXPECTED_WARNINGS]:
             sys.exit(f"{run.dir} has warnings: {warnings}")
         if left := leftovers(site.root):
             sys.exit(f"{run.dir} left processes behind: {left}")
         print(f"run {runs}: identical; {storm.left} faults to go", flush=True)
     print(f"dealt: {dict(sorted(storm.dealt.items()))}\ncauses: {dict(sorted(causes.items()))}")
+    if with_spare:
+        tries = storm.dealt[write_behind.FAULT]
+        print(f"nodes replaced by the spare: {replaced}")
+        print(f"power losses that cut a write behind short: {storm.writes_cut_short} of {tries}")
+        if not (replaced and storm.writes_cut_short):
+            sys.exit("the soak did not meet both; give it more --faults, or another --seed")
     print(f"{count} faults in {runs} runs: identical weights and curves, no process left")
 
 
@@ -81,12 +92,17 @@ def main():
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--hosts", action="store_true", help="on the hosts of slurm/cluster")
     parser.add_argument("--loop", action="store_true", help="a Loop program, not the trainer")
+    parser.add_argument("--spare", action="store_true", help="a spare node and a large state")
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     words = [*args.overrides, *LOOP] if args.loop else [*TRAINER, *args.overrides]
+    if args.spare:
+        if not (args.hosts and args.loop):
+            parser.error("--spare needs --hosts and --loop")
+        words = [*SPARE, *words, BALLAST_MB]
     with separate_hosts() if args.hosts else this_machine() as site:
-        soak(site, words, args.faults, args.seed)
+        soak(site, words, args.faults, args.seed, args.spare)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 CLUSTER = Path(__file__).resolve().parents[2] / "slurm/cluster"
 TEND_EVERY_S = 10
 
@@ -57,6 +59,14 @@ class SeparateHosts(ThisMachine):
         script = f"grep -qz ^HPCSEQ_ROOT= /proc/{pid}/environ && kill -{signum:d} {pid}"
         kill = [CLUSTER, "on", host, "sh", "-c", script]
         return subprocess.run(kill, capture_output=True).returncode == 0
+
+    def file_clients(self):
+        """Return each node's FUSE process, through which it reaches the shared folder."""
+        found = {}
+        for pid_file in Path(os.environ["HPCSEQ_CLUSTER"]).glob("hosts/n*/pid"):
+            children = psutil.Process(int(pid_file.read_text())).children()
+            found[pid_file.parent.name] = next(each for each in children if each.name() == "bindfs")
+        return found
 
     def tend(self):
         """Reboot drained nodes, as an operator would. A long cut can leave a node drained."""

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 
+import write_behind
+
 from hpcseq.drill import faults
 from hpcseq.drill.faults import Fault
 from hpcseq.runs import metrics
@@ -31,17 +33,21 @@ OUTAGES_S = [1, 3, 8, 12, 18, 30]
 
 
 class Storm:
-    def __init__(self, site, count, seed, steps):
+    def __init__(self, site, count, seed, steps, from_memory=False):
         self.site, self.steps = site, steps
+        self.kinds = [*SIGNALS, *site.outages, *[write_behind.FAULT] * (4 if from_memory else 0)]
+        self.writes_cut_short = 0
         self.left, self.dealt = count, Counter()
         self.draw = random.Random(seed)
         self.hits = Counter()  # by attempt, and by run once it is finishing
         self.plan()
 
     def plan(self):
-        self.fault = self.draw.choice([*SIGNALS, *self.site.outages])
+        self.fault = self.draw.choice(self.kinds)
         self.moment, self.outage_s = self.draw.choice(MOMENTS), self.draw.choice(OUTAGES_S)
         self.victim, self.delay_s = self.draw.random(), self.draw.random()
+        if self.fault == write_behind.FAULT:  # only then does a survivor have a step to keep
+            self.moment = "stepping"
 
     def watch(self, run):
         attempt = run.last_attempt()
@@ -56,30 +62,34 @@ class Storm:
         is_finishing = run.checkpoints.last_step() == self.steps
         if self.hits[run] or not (is_finishing or self.is_due(run, attempt)):
             return
-        if self.deal(run, attempt.ranks):
+        if self.deal(run, attempt):
             self.dealt[self.fault] += 1
             if is_finishing:
                 self.hits[run] += 1
-            if self.fault in SIGNALS:  # an attempt may well outlive an outage
+            if self.fault not in self.site.outages:  # an attempt may well outlive an outage
                 self.hits[key] += 1
             self.left -= 1
             self.plan()
             self.watch(run)
 
-    def deal(self, run, ranks):
+    def deal(self, run, attempt):
         """Inject the planned fault. Returns False if its victim is not there to hit."""
+        ranks = attempt.ranks
         index = int(self.victim * len(ranks))
         victim, peer = ranks[index], ranks[index - 1]
-        if self.fault not in SIGNALS:
+        if self.fault in self.site.outages:
             with self.site.outages[self.fault](victim.host, peer.host):
                 time.sleep(self.outage_s)
             return True
-        fault = SIGNALS[self.fault]
+        fault = faults.KILL if self.fault == write_behind.FAULT else SIGNALS[self.fault]
         pid = victim.keeper_pid if fault.hits_keeper else victim.pid
         if victim.pid is None or not self.site.signal(victim.host, pid, fault.signum):
             return False
         if fault is DAMAGE:
             flip_a_bit(run)
+        elif self.fault == write_behind.FAULT:
+            was_cut = write_behind.strike(self.site, run, attempt.number, self.outage_s)
+            self.writes_cut_short += was_cut
         return True
 
     def is_due(self, run, attempt):

@@ -1,5 +1,6 @@
 """The soak's Loop program: a textbook loop that draws random numbers in each epoch and step."""
 
+import sys
 import time
 
 import torch
@@ -17,6 +18,9 @@ torch.manual_seed(0)
 layers = nn.Sequential(
     nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1)
 )
+# With an argument, so many megabytes that change in every step and cost no all-reduce.
+if ballast_mb := int(sys.argv[1]) if sys.argv[1:] else 0:
+    layers.ballast = nn.Parameter(torch.randn(ballast_mb << 18), requires_grad=False)
 model = DistributedDataParallel(layers)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
@@ -34,6 +38,8 @@ for _ in loop.epochs(20):
         loss.backward()
         time.sleep(STEP_S)
         optimizer.step()
+        if ballast_mb:
+            layers.ballast.add_(layers[0].bias.detach()[0])
         loop.log(loss=loss)
     scheduler.step()
     with torch.no_grad():

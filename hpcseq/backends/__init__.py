@@ -4,6 +4,7 @@
 backends.
 """
 
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from hpcseq.backends.local import allocation as local_allocation
 from hpcseq.backends.local.backend import LocalBackend
 from hpcseq.backends.protocol import Backend, Backlog, BatchJob, PackingBackend, Pool, Task
 from hpcseq.backends.slurm import allocation as slurm_allocation
+from hpcseq.backends.slurm import batch_host, lifeline
 from hpcseq.backends.slurm.backend import SlurmBackend
 from hpcseq.backends.slurm.held import allocation as held_allocation
 from hpcseq.backends.slurm.held import records as held_records
@@ -90,6 +92,16 @@ def packed_queue_of(batch: JobBatch) -> tuple[Backlog, Pool] | None:
     job.open()
     backlog = PackedBacklog(job)
     return backlog, PackedPool(job, backlog)
+
+
+def prepare_for_lost_node() -> None:
+    """Keep a lost node from ending this job, which has spare nodes. Keeper 0 calls it."""
+    lifeline.detach_step()
+
+
+def watch_batch_host(task: Task, is_signalled: threading.Event) -> None:
+    """Stand in for the batch script of a job with spare nodes, should its node be lost. Blocks."""
+    batch_host.watch(task, is_signalled)
 
 
 def batch_job_of(batch: JobBatch) -> BatchJob:

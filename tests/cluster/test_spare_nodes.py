@@ -1,9 +1,11 @@
 """Spare nodes on separate hosts, and what Slurm makes of a job that has outlived a node."""
 
+import re
+
 import pytest
 
 from tests.cluster.hosts import TWO_NODES, hosts_of, until
-from tests.cluster.test_outages import IMPATIENT, busy_while, heal, set_down
+from tests.cluster.test_outages import IMPATIENT, busy_while, set_down
 from tests.harness import program
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("slurm", ["installed", "26.05"])]
@@ -50,9 +52,26 @@ def test_a_replaced_node_that_comes_back_stays_out(on_hosts, slurm, slurm_notice
     run = replace_n2(user, lambda: user.cluster("cut", "n2"), *program("placed"))
     if slurm_notices:
         set_down(user, "n2")
-    heal(user, "n2")
+    user.cluster("heal", "n2")
+    until(lambda: "placed.py" not in user.shell("ps", "-e", "-ww", "-o", "args", host="n2"))
     user.release(run, attempt=2)
     assert (user.wait(run)["attempt"], hosts_of(user.status(run))) == (2, ["n1", "n3"])
+    until(lambda: user.job(run, "State") == "COMPLETED")
+
+
+def test_a_node_that_reboots_before_slurm_has_noticed_does_not_end_the_step(on_hosts, slurm):
+    user = on_hosts("SlurmdTimeout=600", slurm=slurm)
+    run = replace_n2(user, lambda: user.cluster("power-off", "n2"), *program("placed"))
+
+    def registered_at():
+        return re.search(r"SlurmdStartTime=\S+", user.shell("scontrol", "show", "node", "n2"))[0]
+
+    before = registered_at()
+    user.cluster("reboot", "n2")
+    until(lambda: registered_at() != before)
+    assert "srun" not in user.shell("ps", "-e", "-o", "comm", host="n1")
+    user.release(run, attempt=2)
+    assert (user.wait(run)["attempt"], user.job(run, "RestartCnt")) == (2, "0")
     until(lambda: user.job(run, "State") == "COMPLETED")
 
 
@@ -78,11 +97,14 @@ def test_a_run_outlives_a_node_whose_slurmstepd_is_killed(on_hosts, slurm):
     assert (user.wait(run)["attempt"], user.job(run, "RestartCnt")) == (2, "0")
 
 
-def test_the_loss_of_the_batch_host_requeues_the_run_with_its_spare(on_hosts, slurm):
+@pytest.mark.parametrize("may_requeue", [True, False])
+def test_after_the_batch_hosts_loss_the_run_gets_a_new_allocation(on_hosts, slurm, may_requeue):
     user = on_hosts(slurm=slurm)
-    run = user.paused(user.start(*WITH_A_SPARE, *busy_while("attempt == '1'")))
+    words = [*WITH_A_SPARE, f"cluster.sbatch.requeue={may_requeue}"]
+    run = user.paused(user.start(*words, *busy_while("attempt == '1'")))
     user.cluster("power-off", "n1")
+    until(lambda: user.job(run, "State") == ("PENDING" if may_requeue else "CANCELLED"))
     user.cluster("power-on", "n1")
     assert user.wait(run)["attempt"] == 2
     assert user.why(run, "cause", "host", "decision") == [("node_lost", "n1", "requeue")]
-    assert (user.job(run, "RestartCnt"), user.job(run, "NumNodes")) == ("1", "3")
+    assert user.job(user.status(run), "NumNodes") == "3"

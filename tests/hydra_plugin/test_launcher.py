@@ -86,6 +86,7 @@ def test_an_unknown_partition_gets_one_line(slurm_user):
         ({"additional_parameters": {"mail_type": "END"}}, {"mail-type": "END"}),
         ({"timeout_min": 2, "signal_delay_s": 120}, {"time": 2}),
         ({"partition": ["a", "b"], "min_time": "10m"}, {"partition": "a,b", "time-min": 10}),
+        ({"nodes": 2, "spare_nodes": 1}, {"nodes": 3, "no-kill": True}),
     ],
 )
 def test_the_submitit_launchers_keys_keep_their_meaning(keys, options):

@@ -1,30 +1,38 @@
-"""Ending the step of a job with spare nodes once keeper 0 has exited.
+"""The FIFO from keeper 0 to the batch script of a job with spare nodes. It does two things.
 
 In other jobs srun's `--wait` keeps a stuck keeper or a dead node from holding the job. But that
-counts from the first exit of any task, and so would end a run that has replaced a node. Here keeper
-0 holds a FIFO open in its place, and the batch script counts from the moment that closes.
+counts from the first exit of any task, and so would end a run that has replaced a node. Here the
+script counts from keeper 0's exit, which closes the FIFO.
+
+srun also kills its whole step, even under `--no-kill`, if a node reboots before Slurm has set it
+down. So at the first sign of a lost node, keeper 0 writes a line, and the script detaches the step
+by killing srun. A second line says that keeper 0 is exiting in good order.
 """
 
+import atexit
 import os
+import shutil
 from contextlib import suppress
 
 LIFELINE = "HPCSEQ_LIFELINE"  # the FIFO's path. Queued jobs have this name in their scripts.
 BEFORE_SRUN = [f'export {LIFELINE}="$(mktemp -u)"; mkfifo -m 600 "${LIFELINE}"']
 
+_held: list[int] = []  # keeper 0's end, until it has detached the step
+
 
 def after_srun(stragglers_s: int) -> list[str]:
-    """Return the shell lines that wait for an srun which was started in the background."""
-    # `read -t` and not `sleep`, which would outlive its shell. If srun is killed, its step is too.
-    watch = (
-        f'exec 3<"${LIFELINE}" && rm "${LIFELINE}" && ! read -u 3 && '
-        f"! read -t {stragglers_s} <>/proc/self/fd/3 && kill -KILL $_srun"
-    )
+    """Return the shell lines that wait for the keepers, whose srun runs in the background."""
+    pause = f"read -t {stragglers_s} <>/proc/self/fd/3"  # `sleep` would outlive its shell
     return [
         "_srun=$!",
-        f"({watch}) &",
+        # Children first: srun has one that cancels the step as soon as srun dies.
+        "_detach() { for _child in $(pgrep -P $1); do _detach $_child; done; kill -KILL $1; }",
+        f'(exec 3<"${LIFELINE}" && rm "${LIFELINE}" || exit',
+        f" if read -u 3; then trap '' USR2; _detach $_srun; read -u 3 || {pause}",
+        f" else {pause}; kill -KILL $_srun; fi) &",
         "_watch=$!",
-        "wait $_srun",
-        f'kill $_watch 2>/dev/null; rm -f "${LIFELINE}"; unset {LIFELINE}',
+        "{ wait $_srun; kill -USR2 $_watch; wait $_watch; } 2>/dev/null",
+        f'rm -f "${LIFELINE}"; unset {LIFELINE}',
     ]
 
 
@@ -32,4 +40,14 @@ def hold(is_keeper_0: bool) -> None:
     """Have keeper 0 keep the FIFO open until it exits. No keeper passes the variable on."""
     if (path := os.environ.pop(LIFELINE, None)) and is_keeper_0:
         with suppress(OSError):  # sbatch's `--batch` may have put the script on another node
-            os.open(path, os.O_RDWR)
+            descriptor = os.open(path, os.O_RDWR)
+            if shutil.which("pgrep"):
+                _held.append(descriptor)
+
+
+def detach_step() -> None:
+    """Have the script kill srun and spare its step. Does nothing the second time, or elsewhere."""
+    if _held:
+        descriptor = _held.pop()
+        os.write(descriptor, b"\n")
+        atexit.register(os.write, descriptor, b"\n")

@@ -8,9 +8,8 @@ from hpcseq.backends.protocol import Task
 from hpcseq.ipc import messages
 from hpcseq.runs.events import EventLog
 from hpcseq.supervise.clock import AwakeClock
-from hpcseq.supervise.keeper.checks import first_failure
 
-_RECENTLY_S = 5  # a spare that has been silent for longer may be down, and is not chosen
+RECENTLY_S = 5  # a spare that has been silent for longer may be down, and is not chosen
 
 
 @dataclass
@@ -56,7 +55,7 @@ class Spares:
 
     def ready_hosts(self) -> list[str]:
         """Return the spares that could take ranks now, the best first."""
-        since = self._clock.now() - _RECENTLY_S
+        since = self._clock.now() - RECENTLY_S
         return [
             node.host
             for node in self._nodes.values()
@@ -105,8 +104,8 @@ class Spares:
         self._nodes[index].members[local_index].heard_at = self._clock.now()
         if isinstance(report, messages.Checked) and report.findings:
             self._log.add("spare_checked", host=self._nodes[index].host, findings=report.findings)
-            if failure := first_failure(report.findings):
-                self.drop(keeper_id, f"failed its checks ({failure.first_line})")
+            if failed := [each for each in report.findings if each.level not in ("ok", "warning")]:
+                self.drop(keeper_id, f"failed its checks ({failed[0].text})")
 
     def drop_silent(self, patience_s: float) -> None:
         for node in self._nodes.values():
@@ -115,14 +114,11 @@ class Spares:
                     self.drop(member.hello.keeper_id, "fell silent")
 
     def drop(self, keeper_id: int, reason: str) -> None:
-        """Give up a keeper's node, if it is still a spare."""
+        """Give up a keeper's node, if it is still a spare. Its other keepers stay connected."""
         if not self.expects(keeper_id):
             return
         node = self._nodes[keeper_id // self._node_ranks]
         node.is_lost = True
-        for member in node.members.values():
-            member.link.send(messages.Dismiss())
-            member.link.close()
         self._log.add("spare_lost", host=node.host, reason=reason)
         self.on_lost(f"{node.host} {reason} while it waited")
 

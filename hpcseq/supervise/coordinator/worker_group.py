@@ -10,13 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
+from hpcseq.backends import prepare_for_lost_node
 from hpcseq.backends.protocol import BackendError, Task
 from hpcseq.ipc import messages
 from hpcseq.runs import files, unwritable
 from hpcseq.runs.events import EventLog
 from hpcseq.runs.records import Failure
 from hpcseq.supervise.clock import TICK_S, AwakeClock
-from hpcseq.supervise.coordinator.spares import Spares
+from hpcseq.supervise.coordinator.spares import RECENTLY_S, Spares
 
 _HELLO_S = 30  # for a new connection to say who it is
 _SPARE_FILES = 256  # that keeper 0 may open beside the connections
@@ -50,8 +51,11 @@ class WorkerGroup:
         self._secret = secrets.token_hex(16)
         # By keeper id. Tasks are numbered node by node, as ranks must be, and the spares are last.
         self._rank_of = {keeper_id: keeper_id for keeper_id in range(self.size)}
-        self._met: set[int] = set()  # no keeper is admitted twice, so a lost one stays out
+        # When each was last heard, by its id. None is admitted twice, so a lost one stays out.
+        self._met: dict[int, float] = {}
         self._links: dict[int, messages.Link[messages.Report]] = {}
+        # Those of replaced nodes. They stay, to requeue the job should all the others be lost.
+        self._retired: list[messages.Link[messages.Report]] = []
         self._heard_at: dict[int, float] = {}
         self._silent: set[int] = set()  # lost ranks whose connection nobody closed
         self._reports: list[tuple[int, messages.Report]] = []
@@ -80,7 +84,7 @@ class WorkerGroup:
         self._log.add_message("order", messages.Dismiss())
         self._is_dismissed = True
         self.send(messages.Dismiss())
-        self.spares.send(messages.Dismiss())
+        self._send_to_idle(messages.Dismiss())
         await self.until(lambda: not self._links, self.patience_s)
         self._server.close()
         with suppress(OSError):
@@ -136,17 +140,18 @@ class WorkerGroup:
         return [known[position] for position in range(self.nodes)]
 
     def replace(self, position: int, spare: str, stays_as_spare: bool = False) -> None:
-        """Give a node's ranks to a spare, between attempts. Its own keepers are dismissed."""
+        """Give a node's ranks to a spare, between attempts."""
         ranks, node = self._ranks_at(position), self.spares.take(spare)
         self._rank_of = {id_: rank for id_, rank in self._rank_of.items() if rank not in ranks}
         self.lost = [rank for rank in self.lost if rank not in ranks]
         self._silent.difference_update(ranks)
+        if not stays_as_spare:
+            prepare_for_lost_node()
         for local_index, rank in enumerate(ranks):
             if (link := self._links.get(rank)) and stays_as_spare:
                 self.spares.admit(self.keepers[rank], link)
             elif link:
-                link.send(messages.Dismiss())
-                link.close()
+                self._retired.append(link)
             member = node.members[local_index]
             self._rank_of[member.hello.keeper_id] = rank
             self.keepers[rank], self._links[rank] = member.hello, member.link
@@ -218,6 +223,11 @@ class WorkerGroup:
             return Failure("node_lost", message, rank=0, host=here)
         return Failure("node_lost", message, rank, host, peer=here)
 
+    def _send_to_idle(self, order: messages.KeeperOrder) -> None:
+        self.spares.send(order)
+        for link in self._retired:
+            link.send(order)
+
     def _ranks_at(self, position: int) -> range:
         return range(position * self._node_ranks, (position + 1) * self._node_ranks)
 
@@ -238,9 +248,11 @@ class WorkerGroup:
         while True:
             await asyncio.sleep(TICK_S)
             self.send(messages.Ping())
-            self.spares.send(messages.Ping())
+            self._send_to_idle(messages.Ping())
             self.spares.drop_silent(self.patience_s)
             now = self.clock.now()
+            if self._task.spare_nodes and now - min(self._met.values(), default=now) > RECENTLY_S:
+                prepare_for_lost_node()  # it may reboot before it counts as lost
             for rank in list(self._links):
                 if now - self._heard_at[rank] > self.patience_s:
                     self._silent.add(rank)
@@ -260,12 +272,11 @@ class WorkerGroup:
     async def _listen(self, keeper_id: int, link: messages.Link[messages.Report]) -> None:
         """Take a keeper's reports until it is gone. It may get or lose a rank meanwhile."""
         while report := await link.receive():
+            self._met[keeper_id] = self.clock.now()
             if (rank := self._rank_of.get(keeper_id)) is not None and rank in self._links:
                 self._note(rank, report)
             elif self.spares.expects(keeper_id):
                 self.spares.note(keeper_id, report)
-            else:
-                return
         if keeper_id in self._rank_of:
             self.drop(self._rank_of[keeper_id])
         elif not self._is_dismissed:
@@ -278,7 +289,7 @@ class WorkerGroup:
 
     def _admit(self, hello: messages.Hello, link: messages.Link[messages.Report]) -> None:
         """Add a keeper to the group, or to the spares."""
-        self._met.add(hello.keeper_id)
+        self._met[hello.keeper_id] = self.clock.now()
         if (rank := self._rank_of.get(hello.keeper_id)) is None:
             self.spares.admit(hello, link)
         else:

@@ -4,8 +4,9 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 
-from hpcseq.backends import device_masks
+from hpcseq.backends import device_masks, watch_batch_host
 from hpcseq.backends.protocol import Task
 from hpcseq.config.schema import Config
 from hpcseq.ipc import messages
@@ -40,6 +41,7 @@ class Keeper:
         self._prefix_findings: list[CheckResult] | None = None
         self._standing_by: asyncio.Task[None] | None = None  # on a spare node
         self._reports_imports = False
+        self._is_signalled = threading.Event()
         self._early_signals: list[str] = []  # from before the connection
         for signum in KEEPER_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, self._signalled, signum)
@@ -74,7 +76,13 @@ class Keeper:
         if self._folders:
             self._folders.close()
         if order is None and self._task.task_index:  # keeper 0 lives on for its coordinator
+            await self._watch_batch_host()
             sys.exit(f"hpcseq: keeper {self._task.task_index} has lost keeper 0")
+
+    async def _watch_batch_host(self) -> None:
+        if self._task.spare_nodes and self._task.node and not self._task.local_index:
+            self._is_signalled.clear()
+            await asyncio.to_thread(watch_batch_host, self._task, self._is_signalled)
 
     async def _connect(self) -> None:
         """Wait for the rendezvous file, and say hello to the coordinator that it names."""
@@ -107,11 +115,13 @@ class Keeper:
                 self._heard_at = self._clock.now()
                 return
             await asyncio.sleep(min(TICK_S, 0.01 + self._clock.now() / 10))
+        await self._watch_batch_host()
         sys.exit(f"hpcseq: on {self._host}: {problem}")
 
     def _signalled(self, signum: signal.Signals) -> None:
         if signum not in STOP_SIGNALS:
             return
+        self._is_signalled.set()
         if self._rank:
             self._rank.is_stopping.set()
         if hasattr(self, "_link"):

@@ -30,7 +30,7 @@ from typing import Any, NoReturn
 import hpcseq_effects as effects
 import hpcseq_imports as imports
 import hpcseq_internals as internals
-import hpcseq_placeholders as placeholders
+import hpcseq_placeholders as placeholders  # type: ignore[import-not-found]
 from hpcseq_imports import Import
 
 VARIABLE = "HPCSEQ_STANDBY"

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from hpcseq.config.schema import FATAL_CAUSES, NAN_POLICIES, Restart
 from hpcseq.runs.records import Attempt, Cause, Failure, Origin
-from hpcseq.supervise.coordinator.policy import MIXED_FAILURES_FACTOR, decide
+from hpcseq.supervise.coordinator.policy import MIXED_FAILURES_FACTOR, Spares, decide
 
 PROGRESS = "progress"
 
@@ -274,3 +274,66 @@ def test_a_run_that_goes_on_alone_has_all_its_tries_left(failure, policy):
         return [(each.action, each.reason, each.delay_s) for each in found]
 
     assert made(pack=2)[1:] == made(pack=1)
+
+
+def with_spares(endings, ready, policy=POLICY):
+    """Play out a run on n1 to n3. Each ending is a failure, and the nodes that lack a keeper."""
+    history, hosts, ready, found = [], ["n1", "n2", "n3"], ready.split(), []
+    for failure, lost in endings:
+        history.append(Attempt(len(history) + 1, 1, "1.0", 0, 0, failure=failure))
+        decision = decide(history, policy, spares=Spares(ready, hosts, lost.split()))
+        history[-1].decision, replaced = decision, decision.replaced
+        hosts = [replaced.get(host, host) for host in hosts]
+        ready = [host for host in ready if host not in replaced.values()]
+        swaps = [f"{old}>{new}" for old, new in replaced.items()]
+        found.append(" ".join([decision.action, *swaps, *decision.exclude]))
+    return found
+
+
+def silent(host):
+    return fault("node_lost", host=host, peer="n1"), host
+
+
+def crash(host):
+    return fault("signal", signal="SIGSEGV", host=host), ""
+
+
+@pytest.mark.parametrize(
+    ("endings", "ready", "expected"),
+    [
+        ([silent("n2")], "s1", ["restart n2>s1"]),
+        ([silent("n2")], "", ["requeue n2"]),
+        ([(fault("node_lost", host="n1"), "n1")], "s1", ["requeue"]),
+        ([(fault("device", host="n3", broken_host=True), "")], "s1", ["restart n3>s1"]),
+        ([(fault("device", host="n1", broken_host=True), "")], "s1", ["requeue n1"]),
+        ([(silent("n2")[0], "n2 n3")], "s1 s2", ["restart n2>s1 n3>s2"]),
+        ([(silent("n2")[0], "n2 n3")], "s1", ["requeue n2"]),
+        ([(crash("n1")[0], "n3")], "s1", ["restart n3>s1"]),
+        ([(fault("preempted"), "n3")], "s1", ["requeue"]),
+        ([(fault("exception", host="n2"), "n3")], "s1", ["fail"]),
+        # The first node, which saw each of them fall silent, is not suspected for that.
+        (
+            [silent("n2"), silent("s1"), silent("n3")],
+            "s1 s2",
+            ["restart n2>s1", "restart s1>s2", "requeue n2 s1 n3"],
+        ),
+        # Repeated blame, after which the new nodes have all of `restart.in_place` again.
+        (
+            [crash("n2")] * 3 + [crash("n3")] * 3,
+            "s1",
+            ["restart", "restart", "restart n2>s1", "restart", "restart", "requeue n2 n3"],
+        ),
+        (
+            [(error("n2"), ""), (error("n2"), ""), (error("s1"), "")],
+            "s1 s2",
+            ["restart", "restart n2>s1", "fail"],
+        ),
+    ],
+)
+def test_spares_replace_the_nodes_that_a_requeue_would_leave(endings, ready, expected):
+    assert with_spares(endings, ready, Restart(in_place=2, max_without_progress=9)) == expected
+
+
+def test_a_spare_does_not_extend_the_budget():
+    endings = [silent("n2"), silent("n3"), silent("s1")]
+    assert with_spares(endings, "s1 s2 s3")[-1] == "fail"
