@@ -108,3 +108,13 @@ def test_after_the_batch_hosts_loss_the_run_gets_a_new_allocation(on_hosts, slur
     assert user.wait(run)["attempt"] == 2
     assert user.why(run, "cause", "host", "decision") == [("node_lost", "n1", "requeue")]
     assert user.job(user.status(run), "NumNodes") == "3"
+
+
+def test_a_batch_host_that_reboots_before_slurm_has_noticed_requeues_the_run(on_hosts, slurm):
+    user = on_hosts("SlurmdTimeout=600", "BatchStartTimeout=1", slurm=slurm)
+    run = user.paused(user.start(*WITH_A_SPARE, *busy_while("attempt == '1'")))
+    user.cluster("power-off", "n1")
+    until(lambda: user.job(run, "TimeUsed") > "0:25")  # Slurm gives a script so long to appear
+    user.cluster("reboot", "n1")
+    assert user.wait(run)["attempt"] == 2
+    assert user.why(run, "cause", "host", "decision") == [("node_lost", "n1", "requeue")]

@@ -92,6 +92,20 @@ def test_a_spare_that_is_lost_while_idle_costs_no_attempt(slurm_user):
     assert finish(user, run, attempt=1) == ["n1", "n2"]
 
 
+def test_a_spare_that_fails_its_checks_is_given_up(slurm_user):
+    user = slurm_user
+    prefix = user.write("enter", '#!/bin/sh\n[ $SLURMD_NODENAME != n3 ] || unset RANK\nexec "$@"')
+    prefix.chmod(0o755)
+    run = user.paused(user.start(*WITH_A_SPARE, f"cluster.prefix=[{prefix}]", *program("placed")))
+    [warning] = until(lambda: user.status(run)["warnings"])
+    assert warning.startswith("spare nodes: n3 failed its checks (cluster.prefix")
+    assert finish(user, run, attempt=1) == ["n1", "n2"]
+
+
+def test_spares_and_packing_are_refused_together(slurm_user):
+    assert "needs a job for each run" in slurm_user.refused("run", *WITH_A_SPARE, "cluster.pack=2")
+
+
 @pytest.mark.slow
 def test_a_faulty_node_is_replaced_with_identical_weights(slurm_user, undisturbed):
     plan = program("trainer", "error:rank=1:step=10:attempt=1")
