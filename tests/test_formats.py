@@ -12,6 +12,7 @@ import pytest
 
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
+from hpcseq.runs.folder import RunFolder
 from tests.harness import REPOSITORY, curve
 
 STORED = REPOSITORY / "tests/stored"
@@ -137,6 +138,22 @@ except OSError as error:
     (slurm_user.home / "json.py").unlink()
     assert slurm_user.status(run)["job_id"] == job != run["job_id"]
     assert slurm_user.shell("squeue", "-h", "-j", job, "-o", "%j %Z") == f"next {slurm_user.home}"
+
+
+def test_a_stored_checkpoint_is_verified_forked_and_cleaned(stored):
+    [run] = stored.json("status")
+    checkpoints = RunFolder(Path(run["dir"])).checkpoints
+    newest = checkpoints.last_step()
+    assert checkpoints.damage(newest) is None
+    [fork] = stored.json("fork", "stored", "name=child")
+    assert fork["state"] == "completed"
+    assert f"resuming from step {newest}\n" in stored("logs", "child").stdout
+    stored("clean", "--all", "--yes")
+    assert checkpoints.damage(newest) is None
+    assert not list(checkpoints.dir.glob("*.added"))
+    file = checkpoints.path(newest) / "loop.pt"
+    file.write_bytes(file.read_bytes()[::-1])
+    assert checkpoints.damage(newest) == "loop.pt does not match its checksum"
 
 
 def test_a_newer_run_is_refused_by_name(stored):

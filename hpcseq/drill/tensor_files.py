@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from hpcseq.runs.checkpoints import sha256
+from hpcseq.runs.files import sha256
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".npy")
 SHARDS_INDEX = ".metadata"  # of a folder that torch.distributed.checkpoint wrote

@@ -18,7 +18,7 @@ from hpcseq.console import notice
 from hpcseq.errors import UsageError
 from hpcseq.launch.sources import is_source, read_sources
 from hpcseq.runs import files
-from hpcseq.runs.checkpoints import sha256
+from hpcseq.runs.files import sha256
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import Root
 from hpcseq.runs.snapshots import SnapshotManifest, StoredSnapshot

@@ -3,13 +3,13 @@
 This module commits, verifies and prunes the folders. `hpcseq.worker.checkpoint` fills them.
 """
 
-import hashlib
+import errno
 import itertools
 import os
 import secrets
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,27 +17,17 @@ from typing import Any
 
 import msgspec
 
-from hpcseq.runs import files
-from hpcseq.runs.records import Stored, refuse_newer
+from hpcseq.runs import block_sums, files, manifest
+from hpcseq.runs.manifest import BlockManifest, OnBlock, Selection, everything
 
-FORMAT = 1
 OBJECTS_FILE = "objects.pt"  # the state of the model, the optimiser and the like
 LOOP_FILE = "loop.pt"  # each rank's random state and place in the data, and the best score
 SHARDS_DIR = "shards"  # the DTensors among the objects
 RANKS_DIR = "ranks"  # the objects of the ranks whose state differs from rank 0's
 _BEST = "best.txt"  # holds the step with the lowest score so far
-_FORMAT_FILE = "format.txt"  # repeats the manifest's format, so a flipped bit is no "newer format"
 _INHERITED = "inherited.json"  # marks a checkpoint that a fork took over from its parent
-_MANIFEST = "manifest.json"
 _NOT_FINITE = "not-finite.txt"  # an empty file that marks weights which are NaN or infinite
 _RANK_INDEX = "index.json"
-
-
-class Manifest(Stored):
-    """`manifest.json`, the list of a checkpoint's files."""
-
-    step: int  # the step that the checkpoint was saved after
-    sha256: dict[str, str]  # each file's checksum, by its path in the checkpoint
 
 
 class Inherited(msgspec.Struct):
@@ -144,23 +134,34 @@ class Checkpoints:
         best: int = 0,
         replaces: bool = False,
         is_finite: bool = True,
+        sums: block_sums.Sums | None = None,
     ) -> None:
         """Sync the step's draft, add its manifest, and publish it atomically.
 
         `best` is the step with the lowest score so far, or 0. With `replaces`, the draft takes the
         place of the checkpoint that the step already has. `is_finite` is said of its weights.
+
+        `sums` are those of the files that their writers have hashed and synced. Such a file is not
+        read again. Every other file in the draft is synced and hashed here.
         """
         draft = self.draft(step, staging)
-        (draft / _FORMAT_FILE).write_text(str(FORMAT))
+        (draft / manifest.FORMAT_FILE).write_text(str(manifest.FORMAT))
         if best:
             (draft / _BEST).write_text(str(best))
         if not is_finite:
             (draft / _NOT_FINITE).touch()
-        written = sorted(path for path in draft.rglob("*") if path.is_file())
-        for path in written:
-            files.sync(path)
-        sums = {str(path.relative_to(draft)): sha256(path) for path in written}
-        files.write(draft / _MANIFEST, files.as_json(Manifest(FORMAT, step, sums)))
+        listed = dict(sums or {})
+        for path in draft.rglob("*"):
+            if (name := str(path.relative_to(draft))) not in listed and path.is_file():
+                files.sync(path)
+                listed[name] = block_sums.of_file(path)
+        for name, each in (sums or {}).items():
+            if (found := files.size(draft / name)) != each.size:  # opened, so NFS asks its server
+                raise OSError(errno.EIO, f"{name} has {found} of the {each.size} bytes written")
+        for folder in {(draft / name).parent for name in listed} - {draft}:
+            files.sync(folder)
+        content = BlockManifest(manifest.FORMAT, step, dict(sorted(listed.items())))
+        files.write(draft / manifest.FILE, files.as_json(content))
         files.refresh(self.dir)
         self.dir.mkdir(exist_ok=True)
         if replaces:
@@ -188,22 +189,25 @@ class Checkpoints:
             print(f"hpcseq: files added to {self.path(step)} are now in {target}", file=sys.stderr)
         return files.move(self.path(step), staging / f"old-{step}-{secrets.token_hex(4)}")
 
-    def prepare_resume(self, staging: Path) -> int | None:
+    def prepare_resume(
+        self, staging: Path, damage: Callable[[int], str | None] | None = None
+    ) -> int | None:
         """Return the step of the newest valid checkpoint, or None if there is none.
 
         This changes the folder. It finishes a replacement that was interrupted, and renames each
-        damaged checkpoint that it skips to `STEP.damaged`.
+        damaged checkpoint that it skips to `STEP.damaged`. `damage` replaces the method of that
+        name, where others help to verify.
         """
         files.refresh(self.dir)
         for replacement in sorted(self.dir.glob("*.new")):
             if replacement.stem.isdecimal() and is_ours(replacement):
                 self._finish_replacing(int(replacement.stem), staging)
         for step in reversed(self.steps()):
-            damage = self.damage(step)
-            if damage is None:
+            found = (damage or self.damage)(step)
+            if found is None:
                 return step
             aside = self.path(step).with_suffix(".damaged")
-            print(f"hpcseq: warning: skipping {aside}: {damage}", file=sys.stderr, flush=True)
+            print(f"hpcseq: warning: skipping {aside}: {found}", file=sys.stderr, flush=True)
             taken = files.move(self.path(step), staging / aside.name)
             move_added_files_out(aside)
             shutil.rmtree(aside, ignore_errors=True)
@@ -244,7 +248,7 @@ class Checkpoints:
         That is safe, since no file of a checkpoint is ever written again. Raises FileNotFoundError
         if the checkpoint is removed meanwhile.
         """
-        for name in (_MANIFEST, *self._manifest(step).sha256):
+        for name in (manifest.FILE, *manifest.read(self.path(step)).names):
             (other.path(step) / name).parent.mkdir(parents=True, exist_ok=True)
             files.link(self.path(step) / name, other.path(step) / name)
 
@@ -253,51 +257,46 @@ class Checkpoints:
 
         `has_best` says that the fork also gets the checkpoint with the best score.
         """
-        folder, text = self.path(step), files.as_json(mark)
-        sums = {
-            name: checksum
-            for name, checksum in self._manifest(step).sha256.items()
+        folder, added = self.path(step), {_INHERITED: files.as_json(mark)}
+        listed = manifest.read(folder)
+        kept = [
+            name
+            for name in listed.names
             if (has_best or name != _BEST)
             and not (mark.is_reseeded and name.startswith("rng_state"))  # Hugging Face's
-        }
-        contents: dict[str, bytes | Path] = {name: folder / name for name in sums}
-        sums[_INHERITED] = hashlib.sha256(text).hexdigest()
-        contents |= {_INHERITED: text, _MANIFEST: files.as_json(Manifest(FORMAT, step, sums))}
+        ]
+        contents: dict[str, bytes | Path] = {name: folder / name for name in kept}
+        contents |= {**added, manifest.FILE: files.as_json(listed.changed(kept, added))}
         return {f"{self.dir.name}/{folder.name}/{name}": contents[name] for name in contents}
 
     def refuse_newer(self) -> None:
         """Raise UsageError if a newer release stored a checkpoint in a format unknown here."""
         for step in self.steps():
             with suppress(OSError, msgspec.DecodeError, ValueError):
-                self._manifest(step)
+                manifest.read(self.path(step))
 
-    def _manifest(self, step: int) -> Manifest:
-        folder = self.path(step)
-        files.refresh(folder)  # a step is written anew after its checkpoint was found damaged
-        text, format_file = (folder / _MANIFEST).read_bytes(), folder / _FORMAT_FILE
-        found = msgspec.json.decode(text, type=Stored).format
-        if format_file.exists() and int(format_file.read_text()) != found:
-            raise ValueError("the manifest and the format file disagree")
-        refuse_newer(folder, found, FORMAT)
-        return msgspec.json.decode(text, type=Manifest)
+    def damage(
+        self, step: int, select: Selection = everything, on_block: OnBlock = None
+    ) -> str | None:
+        """Verify a checkpoint. Returns what is wrong with it, or None if it is valid.
 
-    def damage(self, step: int) -> str | None:
-        """Verify a checkpoint. Returns what is wrong with it, or None if it is valid."""
+        `select` picks the blocks to verify, where several processes share the work.
+        """
         folder = self.path(step)
         # Any other OSError may be a transient fault of the file server, and is no sign of damage.
         with suppress(FileNotFoundError, NotADirectoryError, msgspec.DecodeError, ValueError):
-            manifest = self._manifest(step)
-            for name, expected in manifest.sha256.items():
-                if sha256(folder / name) != expected:
-                    return f"{name} does not match its checksum"
-            if manifest.step == step:
+            listed = manifest.read(folder)
+            if listed.step == step:
+                for name, blocks in select(listed):
+                    if not listed.matches(folder, name, blocks, on_block):
+                        return f"{name} does not match its checksum"
                 return None
         return "a file is missing, or its manifest is damaged"
 
 
 def is_ours(folder: Path) -> bool:
     """Return whether hpcseq wrote the folder. A program may name its own checkpoints alike."""
-    return (folder / _FORMAT_FILE).exists() or (folder / _MANIFEST).exists()
+    return (folder / manifest.FORMAT_FILE).exists() or (folder / manifest.FILE).exists()
 
 
 def move_added_files_out(folder: Path) -> Path | None:
@@ -305,10 +304,17 @@ def move_added_files_out(folder: Path) -> Path | None:
 
     Call this before a checkpoint is removed. Returns that folder, or None if nothing was added.
     """
-    own = {_MANIFEST, _FORMAT_FILE, _BEST, OBJECTS_FILE, LOOP_FILE, SHARDS_DIR, RANKS_DIR}
+    own = {
+        manifest.FILE,
+        manifest.FORMAT_FILE,
+        _BEST,
+        OBJECTS_FILE,
+        LOOP_FILE,
+        SHARDS_DIR,
+        RANKS_DIR,
+    }
     with suppress(OSError, msgspec.DecodeError, ValueError):
-        listed = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Manifest).sha256
-        own = {_MANIFEST, *listed}
+        own = {manifest.FILE, *manifest.decode((folder / manifest.FILE).read_bytes()).names}
     found = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     added = [
         path
@@ -323,11 +329,3 @@ def move_added_files_out(folder: Path) -> Path | None:
         (target / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).rename(target / path)
     return target
-
-
-def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

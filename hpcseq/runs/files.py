@@ -5,10 +5,11 @@ read through this module any name that another host may have created, replaced o
 """
 
 import errno
+import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -76,6 +77,16 @@ def size(path: Path) -> int:
     return 0
 
 
+def sha256(path: Path, on_block: Callable[[], None] | None = None) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+            if on_block:
+                on_block()
+    return digest.hexdigest()
+
+
 def device(path: Path) -> int:
     """Return the id of the file system that holds the path, or its nearest existing folder."""
     try:
@@ -98,12 +109,17 @@ def sync(path: Path) -> None:
     """Flush a file or folder to disk. On NFS a full disk may show only here."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
+        sync_descriptor(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_descriptor(descriptor: int) -> None:
+    try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
             raise
-    finally:
-        os.close(descriptor)
 
 
 def publish(draft: Path, path: Path) -> None:

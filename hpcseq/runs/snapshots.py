@@ -18,7 +18,7 @@ import msgspec
 
 from hpcseq.errors import UsageError
 from hpcseq.runs import files
-from hpcseq.runs.checkpoints import sha256
+from hpcseq.runs.files import sha256
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Code
 from hpcseq.runs.root import RUN_IDS, Root

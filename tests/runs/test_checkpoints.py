@@ -1,5 +1,7 @@
 import pytest
 
+from hpcseq.runs import block_sums
+from hpcseq.runs.block_sums import BLOCK_BYTES
 from hpcseq.runs.checkpoints import Checkpoints
 
 
@@ -55,3 +57,35 @@ def test_no_flipped_bit_of_a_manifest_goes_unnoticed(checkpoints, staging):
         manifest.write_bytes(flipped)
         if flipped.split() != sound.split():
             assert checkpoints.damage(4), flipped
+
+
+def test_a_file_that_its_writer_has_hashed_is_not_read_again(checkpoints, staging):
+    (draft := checkpoints.draft(5, staging)).mkdir()
+    with block_sums.HashingFile(draft / "state") as file:
+        file.write(b"as written")
+    (draft / "state").write_bytes(b"as damaged")
+    (draft / "other").write_bytes(b"not hashed")
+    checkpoints.commit(5, staging, sums={"state": file.sums})
+    assert checkpoints.damage(5) == "state does not match its checksum"
+    (checkpoints.path(5) / "state").write_bytes(b"as written")
+    assert checkpoints.damage(5) is None
+    (checkpoints.path(5) / "other").write_bytes(b"Not hashed")
+    assert checkpoints.damage(5) == "other does not match its checksum"
+
+
+def test_a_file_that_is_shorter_than_its_writer_says_is_not_published(checkpoints, staging):
+    (draft := checkpoints.draft(5, staging)).mkdir()
+    (draft / "state").write_bytes(b"half")
+    with pytest.raises(OSError, match="state has 4 of the 5 bytes"):
+        checkpoints.commit(5, staging, sums={"state": block_sums.of_bytes(b"whole")})
+    assert not checkpoints.has(5)
+
+
+@pytest.mark.parametrize("size", [0, 5, BLOCK_BYTES])
+def test_a_file_that_has_grown_is_damaged(checkpoints, staging, size):
+    (draft := checkpoints.draft(5, staging)).mkdir()
+    (draft / "state").write_bytes(bytes(size))
+    checkpoints.commit(5, staging)
+    assert checkpoints.damage(5) is None
+    (checkpoints.path(5) / "state").write_bytes(bytes(size + 1))
+    assert checkpoints.damage(5)
