@@ -21,6 +21,7 @@ from hpcseq.worker import (
     trainings,
     warnings,
 )
+from hpcseq.worker.checkpoint.hashing import WrittenByLibrary
 from hpcseq.worker.peers import Peers
 from hpcseq.worker.progress import Best
 from hpcseq.worker.step_controller import StepController, agree_on_resume_checkpoint
@@ -216,7 +217,7 @@ class HpcseqCallback(TrainerCallback):
         if not (self._wants_save or is_last or is_best):
             return
         controller.mark_changed()  # the step may have been saved before its epoch's end
-        controller.save(_HuggingFaceWriter(saved, rank), is_last)
+        controller.save(_HuggingFaceWriter(saved, controller.peers), is_last)
         # The trainer may count on that folder as its best, or as the one that its limit spared.
         if rank == 0 and self._is_ours_alone and not (is_best or args.save_total_limit):
             shutil.rmtree(saved, ignore_errors=True)
@@ -380,10 +381,11 @@ def _check_exactness(args: Any, state: TrainerState, folder: Path) -> None:
 class _HuggingFaceWriter:
     """Has rank 0 link the files of a checkpoint that the trainer has just saved into the draft."""
 
-    def __init__(self, saved: Path, rank: int) -> None:
+    def __init__(self, saved: Path, peers: Peers) -> None:
         self._saved = saved
-        self._rank = rank
+        self._peers = peers
 
-    def stage(self, draft: Path, best: Best) -> None:
-        if self._rank == 0:
+    def stage(self, draft: Path, best: Best) -> WrittenByLibrary:
+        if self._peers.rank == 0:
             shutil.copytree(self._saved, draft, copy_function=files.link, dirs_exist_ok=True)
+        return WrittenByLibrary(draft, self._peers)

@@ -21,6 +21,8 @@ from hpcseq.worker import (
     loader_workers,
     trainings,
 )
+from hpcseq.worker.checkpoint.hashing import WrittenByLibrary
+from hpcseq.worker.checkpoint.state import write as write_state
 from hpcseq.worker.peers import Peers
 from hpcseq.worker.progress import Best
 from hpcseq.worker.step_controller import StepController, agree_on_resume_checkpoint
@@ -160,7 +162,7 @@ class HpcseqCallback(*_callback_classes()):  # type: ignore[misc]
             return
         if is_due or self._is_save_put_off:
             self._is_save_put_off = False
-            controller.save(_LightningWriter(trainer))
+            controller.save(_LightningWriter(trainer, controller.peers))
         controller.continue_or_exit()
 
     def _save_kept(self, trainer: Any) -> None:
@@ -168,7 +170,7 @@ class HpcseqCallback(*_callback_classes()):  # type: ignore[misc]
         # After early stopping, `on_train_end` saves it, and records that no step is left.
         if self._controller and self._kept_step == trainer.global_step and not trainer.should_stop:
             self._kept_step = None
-            self._controller.save(_LightningWriter(trainer))
+            self._controller.save(_LightningWriter(trainer, self._controller.peers))
             self._controller.heartbeat.enter(Phase.STEPPING)
 
     def on_validation_start(self, trainer: Any, *_: Any) -> None:
@@ -198,7 +200,7 @@ class HpcseqCallback(*_callback_classes()):  # type: ignore[misc]
         if controller := self._controller:
             controller.log(trainer.callback_metrics)
             controller.mark_changed()  # the last epoch's end came after the last step
-            controller.save(_LightningWriter(trainer, is_last=True), is_last=True)
+            controller.save(_LightningWriter(trainer, controller.peers, is_last=True), is_last=True)
             controller.continue_or_exit()
             controller.finish()
 
@@ -293,14 +295,21 @@ def _read_trainer_file(checkpoint: Path) -> dict[str, Any]:
 class _LightningWriter:
     """Has Lightning write its own checkpoint file into the draft."""
 
-    def __init__(self, trainer: Any, is_last: bool = False) -> None:
+    def __init__(self, trainer: Any, peers: Peers, is_last: bool = False) -> None:
         self._trainer = trainer
+        self._peers = peers
         self._is_last = is_last
 
-    def stage(self, draft: Path, best: Best) -> None:
-        trainer = self._trainer
+    def stage(self, draft: Path, best: Best) -> WrittenByLibrary:
+        trainer, staged = self._trainer, WrittenByLibrary(draft, self._peers)
+
+        def write_and_hash(checkpoint: dict[str, Any], path: Path) -> None:
+            path.parent.mkdir(exist_ok=True)
+            staged.known[str(path.relative_to(draft))] = write_state(checkpoint, path)
+
         try:
-            trainer.save_checkpoint(draft / _FILE)
+            with lightning_adapter.saving_with(trainer, draft, write_and_hash):
+                trainer.save_checkpoint(draft / _FILE)
         except OSError:
             trainer.strategy.barrier()  # the other ranks wait at the end of theirs
             raise
@@ -309,3 +318,4 @@ class _LightningWriter:
             if trainer.is_global_zero:
                 state = {"should_stop": bool(trainer.should_stop), "metrics": metrics}
                 (draft / _TRAINER_FILE).write_text(json.dumps(state))
+        return staged

@@ -74,11 +74,8 @@ class RankIndex(msgspec.Struct):
         return files.read(path, RankIndex) if files.exists(path) else None
 
     def write(self, folder: Path) -> None:
-        """Write the index into a draft. Call it once every rank has written its file."""
+        """Write the index into a draft."""
         (folder / RANKS_DIR).mkdir(exist_ok=True)
-        for rank in {rank for owners in self.owners.values() for rank in owners} - {0}:
-            # Another host wrote the file. Unless this one looks it up, the manifest might miss it.
-            files.open_to_read(rank_file(folder, rank)).close()
         (folder / RANKS_DIR / _RANK_INDEX).write_bytes(msgspec.json.encode(self))
 
 
@@ -288,6 +285,7 @@ class Checkpoints:
             listed = manifest.read(folder)
             if listed.step == step:
                 for name, blocks in select(listed):
+                    files.refresh(folder / name)
                     if not listed.matches(folder, name, blocks, on_block):
                         return f"{name} does not match its checksum"
                 return None

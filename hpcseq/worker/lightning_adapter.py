@@ -3,9 +3,10 @@
 Tried with Lightning 2.4, 2.5 and 2.6.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from inspect import signature
+from pathlib import Path
 from typing import Any
 
 
@@ -24,6 +25,33 @@ def load_instead(trainer: Any, file: str) -> None:
         load(file, **options)
 
     connector.resume_start = load_file
+
+
+@contextmanager
+def saving_with(
+    trainer: Any, folder: Path, write: Callable[[dict[str, Any], Path], None]
+) -> Iterator[None]:
+    """Have `write` take the place of Lightning's own `torch.save`, for files in a folder.
+
+    A `CheckpointIO` of the program's is left as it is.
+    """
+    plugin = trainer.strategy.checkpoint_io
+    save = plugin.save_checkpoint
+    if getattr(save, "__qualname__", "") != "TorchCheckpointIO.save_checkpoint":
+        yield
+        return
+
+    def save_checkpoint(checkpoint: dict[str, Any], path: Any, *args: Any, **options: Any) -> None:
+        if folder in Path(path).parents:
+            write(checkpoint, Path(path))
+        else:  # a hook saves something else meanwhile
+            save(checkpoint, path, *args, **options)
+
+    plugin.save_checkpoint = save_checkpoint
+    try:
+        yield
+    finally:
+        del plugin.save_checkpoint
 
 
 def after_this_epoch(trainer: Any, call: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """The small collectives by which the ranks agree with each other."""
 
 import atexit
+import copy
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -25,9 +26,18 @@ class Peers:
         self.rank = dist.get_rank() if has_joined else 0
         self.size = dist.get_world_size() if has_joined else 1
         self.group = None
+        self._background: Peers | None = None
         if self.size > 1:
             self.group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         atexit.register(self._destroy_group)
+
+    @property
+    def in_background(self) -> "Peers":
+        """The same ranks, for collectives in another thread. The first use is a collective."""
+        if self.size > 1 and not self._background:
+            self._background = copy.copy(self)
+            self._background.group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        return self._background or self
 
     def any(self, flag: bool) -> bool:
         """Return whether the flag is set on some rank."""
@@ -64,7 +74,16 @@ class Peers:
         dist.gather_object(value, values if self.rank == 0 else None, dst=0, group=self.group)
         return values
 
+    def all_gather(self, value: Value) -> list[Value]:
+        """Return every rank's value."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def _destroy_group(self) -> None:
+        if self._background:
+            self._background._destroy_group()  # noqa: SLF001 - of the same class
         # gloo's threads abort the process if they still hold a tensor when the interpreter ends.
         if self.group is not None and dist.is_initialized():
             with suppress(ValueError):  # it was destroyed with an earlier default group

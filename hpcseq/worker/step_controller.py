@@ -25,6 +25,7 @@ from hpcseq.ipc.heartbeat import Phase
 from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context, nccl, warnings
+from hpcseq.worker.checkpoint import verifying
 from hpcseq.worker.checkpoint.saver import Saver, SaveRequest, Writer
 from hpcseq.worker.divergence import DivergenceGuard
 from hpcseq.worker.emergency_save import EmergencySave
@@ -48,14 +49,8 @@ def find_resume_checkpoint() -> Path | None:
     It is no collective: any ranks may call it, even before they have joined.
     """
     run = context.run()
-    if not run:
-        return None
-    if int(os.environ.get("RANK", 0)) == 0:
-        step = run.checkpoints.prepare_resume(context.staging_dir(run))
-    else:
-        steps = reversed(run.checkpoints.steps())
-        step = next((step for step in steps if not run.checkpoints.damage(step)), None)
-    return None if step is None else run.checkpoints.path(step)
+    step = verifying.newest_valid_alone(run) if run else None
+    return run.checkpoints.path(step) if run and step is not None else None
 
 
 def agree_on_resume_checkpoint(peers: Peers) -> Path | None:
@@ -64,14 +59,15 @@ def agree_on_resume_checkpoint(peers: Peers) -> Path | None:
     Raises:
         RuntimeError: The run has had its loop.
     """
-    if run := context.run():
-        _check_is_first_loop()
-        if not _may_save(run, peers):
-            return None
-    checkpoint = peers.broadcast(find_resume_checkpoint() if peers.rank == 0 else None)
-    if checkpoint:
-        files.refresh(checkpoint)  # rank 0 chose it, maybe on another host
-    return checkpoint
+    if not (run := context.run()):
+        return None
+    _check_is_first_loop()
+    if not _may_save(run, peers):
+        return None
+    if peers.size == 1 < int(os.environ.get("WORLD_SIZE", 1)):  # the ranks have not joined
+        return find_resume_checkpoint()
+    step = verifying.newest_valid(run, peers)
+    return None if step is None else run.checkpoints.path(step)
 
 
 def _may_save(run: RunFolder, peers: Peers) -> bool:
@@ -133,7 +129,7 @@ class StepController:
         self.progress.start_judging(config)
         self._saver = Saver(run, peers, self.progress, step) if run else None
         if self._saver:
-            self.emergency_save.tasks.append(self._saver.wait)
+            self.emergency_save.tasks.append(self._saver.wait_in_emergency)
         if run and step and peers.rank == 0:
             print(f"hpcseq: resuming from step {step}", flush=True)
 

@@ -5,8 +5,11 @@ run on torch 2.13, and parts of them have run on 2.8 to 2.16 (see docs/tested.md
 or NCCL has run only against stand-ins.
 """
 
+import io
+import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +22,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader, dataloader
 from torch.utils.data._utils import signal_handling
 
+_PICKLE_PROTOCOL = 2  # the one that `weights_only=True` reads
 _STATE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 _FLIGHT_RECORDER_DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 # Methods of a process group. torch has renamed those for a single tensor.
@@ -95,6 +99,43 @@ def plain_module_state(module: nn.Module) -> dict[str, Tensor] | None:
             if each is not None and name not in part._non_persistent_buffers_set:
                 found[prefix + name] = each
     return found
+
+
+# The format of `torch.save`
+
+
+def pickle_without_storages(
+    state: object, replacements: Mapping[int, Tensor]
+) -> tuple[bytes, list[UntypedStorage]]:
+    """Return a state's `data.pkl` as `torch.save` writes it, and the storages that it numbers.
+
+    They are marked as the CPU's. `replacements` are saved for the tensors that have those ids.
+    """
+    storages: dict[object, tuple[str, UntypedStorage]] = {}
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if isinstance(item, torch.TypedStorage):
+                storage, count = item._untyped_storage, item._size()
+                kind = getattr(torch, item._pickle_storage_type())
+            elif isinstance(item, UntypedStorage):
+                storage, count, kind = item, item.nbytes(), UntypedStorage
+            else:
+                return None
+            # torch loads a record with one type, so a storage that is viewed as two has two.
+            key, _ = storages.setdefault((storage._cdata, kind), (str(len(storages)), storage))
+            return "storage", kind, key, "cpu", count
+
+        def reducer_override(self, item: Any) -> Any:
+            if id(item) in replacements:
+                return replacements[id(item)].__reduce_ex__(_PICKLE_PROTOCOL)
+            return NotImplemented
+
+    Pickler(pickled := io.BytesIO(), _PICKLE_PROTOCOL).dump(state)
+    found = [storage for _, storage in storages.values()]
+    storages.clear()  # the class is in a reference cycle, and would keep both alive
+    replacements = {}
+    return pickled.getvalue(), found
 
 
 # Autograd
@@ -199,9 +240,19 @@ def dump_flight_recorder(backend: str) -> bytes | None:
     return dump
 
 
-def shard_writer(folder: Path) -> Any:
-    """Return a storage writer for `torch.distributed.checkpoint` that takes no CUDA stream."""
+def shard_writer(folder: Path, create: Callable[[Path], AbstractContextManager[Any]]) -> Any:
+    """Return a storage writer for `torch.distributed.checkpoint` that takes no CUDA stream.
+
+    It opens its files with `create`, which must sync them.
+    """
     filesystem = import_module("torch.distributed.checkpoint.filesystem")
     # Copying ahead takes a CUDA stream in the saving thread, whose device is 0, so every rank
-    # would open a context on GPU 0. The public subclass would also replace torch's staging.
-    return filesystem._FileSystemWriter(folder, per_thread_copy_ahead=0)
+    # would open a context on GPU 0.
+    writer = filesystem.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
+    writer.fs.create_stream = lambda path, _mode: create(Path(path))
+    return writer
+
+
+def with_local_tensor(shard: Any, local: Tensor) -> Any:
+    """Return a DTensor like this one around another local tensor, which stays on its device."""
+    return type(shard)(local, shard._spec, requires_grad=False)

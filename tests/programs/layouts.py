@@ -1,8 +1,6 @@
 """On four ranks: save each way of dividing state, resume it in new objects, and compare a step."""
 
-import errno
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -120,6 +118,9 @@ for large_bytes, suffix in [(writer._LARGE_BYTES, ""), (600, "-in-the-background
         assert step(**resumed) == expected, folder
 
     # If one rank cannot write its part, rank 0 must not commit the rest.
-    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "")) if rank == 2 else state.write
-    with mock.patch.object(state, "write", full), pytest.raises(OSError, match="No space"):
-        stage_save(LAYOUTS["stages"](), Path("full" + suffix)).write()
+    staged = stage_save(LAYOUTS["stages"](), folder := Path("full" + suffix))
+    if rank == 2:
+        (folder / "ranks").mkdir()
+        (folder / "ranks/2.pt").symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space"):
+        staged.write()

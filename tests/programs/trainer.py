@@ -18,7 +18,7 @@ def faulty_step(trainer, step):
 def faulty_write(values, path):
     path.write_bytes(b"the first half")
     faults.strike(f"save-{int(path.parent.name)}")
-    write_state(values, path)
+    return write_state(values, path)
 
 
 train.Trainer.step, state.write = faulty_step, faulty_write

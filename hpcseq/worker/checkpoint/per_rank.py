@@ -32,7 +32,7 @@ class Summary(NamedTuple):
 
 
 def compare(
-    objects: Mapping[str, Any], states: Mapping[str, Any], peers: Peers
+    objects: Mapping[str, Any], states: Mapping[str, Any], peers: Peers, digests: "Digests"
 ) -> tuple[RankIndex | None, dict[str, Any]]:
     """Return where each rank's state goes, and what this rank must save. Every rank calls it.
 
@@ -40,7 +40,7 @@ def compare(
     """
     if peers.size == 1:
         return None, {}
-    digests, parameters = _Digests(), {address(each) for each in parameters_of(objects)}
+    parameters = {address(each) for each in parameters_of(objects)}
     mine = {
         name: _summary(objects[name], state, digests, parameters, peers.size)
         for name, state in states.items()
@@ -89,7 +89,7 @@ def _replaced(state: Any, tensors: Mapping[str, Any], path: str = "") -> Any:
     return state
 
 
-class _Digests:
+class Digests:
     """Reads each tensor once, for as long as the tensors live."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class _Digests:
         return {path: self.of(t) for path, t in tensors_by_path(state) if not is_sharded(t)}
 
 
-def _summary(item: Any, state: Any, digests: _Digests, parameters: set[int], size: int) -> Summary:
+def _summary(item: Any, state: Any, digests: Digests, parameters: set[int], size: int) -> Summary:
     structure, tensors = flattening.flatten(state)
     if isinstance(item, torch.optim.Optimizer):
         weights = [each for each in tensors if each.ndim]

@@ -2,7 +2,7 @@
 
 1. Rank 0 creates a draft folder inside the attempt's staging folder.
 2. Every rank stages its part: its `Writer` copies whatever the next step would change.
-3. Every rank writes its part, in a background thread if the state is large.
+3. Every rank writes and hashes its part, in a background thread if the state is large.
 4. Rank 0 commits the draft by an atomic rename, and prunes old checkpoints.
 
 After each stage on the main thread, the ranks agree on whether any of them has failed.
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Protocol
 
 from hpcseq.runs import files
+from hpcseq.runs.block_sums import Sums
 from hpcseq.runs.folder import RunFolder
 from hpcseq.runs.records import Pace
 from hpcseq.worker import context
@@ -30,6 +31,7 @@ _STALL_FACTOR = 200  # times the stall of the last save, which so takes 0.5% of 
 _WRITE_FACTOR = 10  # times its whole duration, since the disk is shared
 
 _LAST_SAVE_PAUSES_S = (1, 2, 4)  # between tries, for a file server that is away for a moment
+_EMERGENCY_POLL_S = 0.1
 
 
 class Staged(Protocol):
@@ -37,15 +39,18 @@ class Staged(Protocol):
 
     is_large: bool  # if it is on some rank, all write in the background
 
-    def write(self) -> None:
-        """Write it into the draft. On rank 0, return only when all ranks' parts are there."""
+    def write(self) -> Sums:
+        """Write it into the draft. On rank 0, return the files' sums once all parts are there."""
+
+    def is_stranded(self) -> bool:
+        """Return whether `write` has waited so long for other ranks that they may be lost."""
 
 
 class Writer(Protocol):
     """Puts a trainer's state into a checkpoint. `Loop` and each library's callback have one."""
 
-    def stage(self, draft: Path, best: Best) -> Staged | None:
-        """Take this rank's state, and return what is left to write into `draft`, if anything.
+    def stage(self, draft: Path, best: Best) -> Staged:
+        """Take this rank's state, and return what is left to write into `draft`.
 
         Every rank calls it on its main thread, so it may use collectives. An OSError fails only
         this save.
@@ -87,6 +92,7 @@ class Saver:
         self._policy = context.config().checkpoint
         self._thread = futures.ThreadPoolExecutor(1, initializer=leave_signals_to_the_main_thread)
         self._pending: futures.Future[bool] | None = None
+        self._pending_part: Staged | None = None
         self._saved_step = step
         self._is_outdated = False  # whether the state has changed since that step was saved
         # Of the latest try:
@@ -155,6 +161,7 @@ class Saver:
         if succeeded:
             is_large = self._peers.any(draft.staged is not None and draft.staged.is_large)
             if is_large and not (request.is_last or request.is_stopping):
+                self._pending_part = draft.staged
                 self._pending = self._thread.submit(self._write_and_commit, draft)
             else:
                 succeeded = self._on_all(self._write_and_commit(draft))
@@ -185,10 +192,10 @@ class Saver:
 
     def _write_and_commit(self, draft: _Draft) -> bool:
         try:
-            if draft.staged:
-                draft.staged.write()
+            assert draft.staged
+            sums = draft.staged.write()
             if self._peers.rank == 0:
-                self._commit(draft)
+                self._commit(draft, sums)
                 self._prune(draft)
         except OSError as error:
             self._abandon(draft, error)
@@ -196,14 +203,15 @@ class Saver:
         self._duration_s = context.heartbeat().save_s = time.monotonic() - draft.began_at
         return True
 
-    def _commit(self, draft: _Draft) -> None:
+    def _commit(self, draft: _Draft, sums: Sums) -> None:
         request, checkpoints = draft.request, self._run.checkpoints
         self._progress.persist(request.pace)
         step, is_finite = request.step, request.is_finite
         may_replace = draft.replaces and (is_finite or not checkpoints.is_finite(step))
         # A just-in-time checkpoint of this step may have been quicker.
         if may_replace or not checkpoints.has(step):
-            checkpoints.commit(step, draft.staging, request.best.step, draft.replaces, is_finite)
+            best = request.best.step
+            checkpoints.commit(step, draft.staging, best, draft.replaces, is_finite, sums)
         if self._run.warnings.has(context.attempt(), "cannot_save"):
             self._run.warnings.remove(context.attempt(), "cannot_save")
 
@@ -244,10 +252,20 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        """Wait for the background write, if there is one. The emergency save calls it too."""
-        if pending := self._pending:  # read once, since the other thread may clear it
+        """Wait for the background write, if there is one."""
+        if pending := self._pending:
             self._has_failed = not pending.result()
-            self._pending = None
+            self._pending = self._pending_part = None
+
+    def wait_in_emergency(self) -> None:
+        """Wait for the background write, unless it waits for a rank that seems to be lost.
+
+        It does not raise. A write that needed a dead rank has failed, and published nothing.
+        """
+        pending, part = self._pending, self._pending_part
+        while pending and part and not part.is_stranded():
+            if futures.wait([pending], _EMERGENCY_POLL_S).done:
+                return
 
     def confirm(self) -> bool:
         """Wait for the latest save, and return whether it succeeded on every rank. A collective."""

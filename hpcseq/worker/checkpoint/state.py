@@ -3,14 +3,15 @@
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from hpcseq.runs.block_sums import FileSums, HashingFile
 from hpcseq.runs.checkpoints import rank_file
 from hpcseq.worker import torch_internals
-from hpcseq.worker.checkpoint import checksums, zero
+from hpcseq.worker.checkpoint import checksums, hashing, zero
 
 
 class Stateful(Protocol):
@@ -75,20 +76,21 @@ def address(tensor: Tensor) -> int:
     return tensor.data_ptr() if checksums.is_plain(tensor) else id(tensor)
 
 
-def write(state: object, path: Path) -> None:
-    """Write a state with `torch.save`. Raises OSError if the disk refuses it."""
-    with path.open("wb") as file:
+def write(state: object, path: Path) -> FileSums:
+    """Write and sync a state with `torch.save`. Raises OSError if the disk refuses it."""
+    with HashingFile(path, on_block=hashing.beat_if_saving) as file:
         try:
-            torch.save(state, file)
+            torch.save(state, cast(IO[bytes], file))
         except RuntimeError as error:
             raise storage_fault(error) or error from None
+    return file.sums
 
 
-def write_rank(states: object, folder: Path, rank: int) -> None:
-    """Write a rank's file of a checkpoint."""
+def write_rank(states: object, folder: Path, rank: int) -> dict[str, FileSums]:
+    """Write a rank's file of a checkpoint, and return its sums for `Checkpoints.commit`."""
     path = rank_file(folder, rank)
     path.parent.mkdir(exist_ok=True)
-    write(states, path)
+    return {str(path.relative_to(folder)): write(states, path)}
 
 
 def read(path: Path) -> Any:

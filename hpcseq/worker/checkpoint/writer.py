@@ -1,34 +1,33 @@
 """How a `Loop`'s state gets into a checkpoint: staged on the main thread, and then written.
 
-Rank 0 writes its objects and `loop.pt`. Another rank writes only what differs from rank 0's (see
-`per_rank`). DTensors go through `torch.distributed.checkpoint`, each shard from its own rank.
+`objects.pt` holds rank 0's objects. If they are large, the ranks share the writing of what they
+have in common (see `torch_file`). Another rank's own file holds only what differs from rank 0's
+(see `per_rank`). DTensors go through `torch.distributed.checkpoint`, each shard from its own rank.
+Every rank hashes the bytes that it writes, and rank 0 collects the sums.
 """
 
-import errno
-import os
-import threading
-from concurrent.futures import Future
-from copy import deepcopy
-from dataclasses import dataclass
-from functools import cached_property
-from importlib import import_module
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from hpcseq.runs import files
-from hpcseq.runs.checkpoints import SHARDS_DIR, RankIndex, rank_file
+from hpcseq.runs.block_sums import BLOCK_BYTES, FileSums, HashingFile, Sums
+from hpcseq.runs.checkpoints import RankIndex, rank_file
 from hpcseq.worker import torch_internals
-from hpcseq.worker.checkpoint import per_rank, state
+from hpcseq.worker.checkpoint import checksums, hashing, per_rank, shards, state, torch_file
+from hpcseq.worker.checkpoint.host_memory import HostMemory
 from hpcseq.worker.checkpoint.loop_state import LoopFile, LoopState
+from hpcseq.worker.checkpoint.torch_file import FilePart, Pickled
 from hpcseq.worker.peers import Peers
 from hpcseq.worker.progress import Best
-from hpcseq.worker.threads import leave_signals_to_the_main_thread
 
 _LARGE_BYTES = 8 << 20  # a smaller state is written at once, with no copy
+_MIN_PATIENCE_S = 2  # with the other ranks, in an emergency
 
 
 class LoopWriter:
@@ -38,65 +37,81 @@ class LoopWriter:
         self._objects = objects
         self._loop_state = loop_state
         self._peers = peers
-        self._buffers = _HostBuffers()
-        self._load_check = _LoadCheck()
+        self._memory = HostMemory()
+        self._is_load_checked = False
 
     def reserve_memory(self) -> None:
-        """Allocate the host memory for rank 0's copy, ahead of the first save.
+        """Allocate the host memory for this rank's part, ahead of the first save.
 
-        Call it once the state has its full size, which an optimiser's has only after a step.
+        Call it once the state has its full size, which an optimiser's has only after a step. It
+        assumes that the ranks are alike. If they are not, the first save allocates more.
         """
         states = state.of_all(self._objects)
-        if _is_large(states) and self._peers.rank == 0 and not state.shards_of(states):
-            self._buffers.reserve(states)
+        if _is_large(states):
+            local = [each.to_local() for each in state.shards_of(states).values()]
+            plain = {
+                each.data_ptr(): each for each in _tensors_in(states) if checksums.is_plain(each)
+            }
+            share = _size(list(plain.values())) // self._peers.size
+            self._memory.reserve(_size(local) + share + BLOCK_BYTES, [*local, *plain.values()])
 
     def stage(self, draft: Path, best: Best) -> "StagedState":
         """Work out this rank's part, and copy it to host memory if it is written later."""
-        peers = self._peers
+        peers, digests = self._peers, per_rank.Digests()
         loop_file = LoopFile(peers.gather(self._loop_state.for_checkpoint()), best, metrics={})
         states = state.of_all(self._objects)
-        index, differences = per_rank.compare(self._objects, states, peers)
-        part = states if peers.rank == 0 else differences
+        index, differences = per_rank.compare(self._objects, states, peers, digests)
+        own = _with_stubs(states if peers.rank == 0 else differences)
+        has_file = peers.rank == 0 or bool(own)
+        if has_file:
+            self._check_loadable([own, loop_file.ranks])
 
-        shards = state.shards_of(states)
-        is_large, has_shards, has_large_differences = _is_large(states), bool(shards), False
-        if index:  # one large rank sends all to the background, and rank 0 then needs a copy too
-            agreed = peers.all_reduce_max(is_large, has_shards, _is_large(differences))
-            is_large, has_shards, has_large_differences = map(bool, agreed)
-
-        shards_written = None
+        dtensors = state.shards_of(states)
+        # One large rank sends all to the background.
+        is_large, has_shards = map(bool, peers.all_reduce_max(_is_large(states), bool(dtensors)))
+        staged = StagedState(draft, peers, loop_file, index, is_large)
         if has_shards:
-            shards_written = self._start_writing_shards(shards, index, draft)
-            part = _with_stubs(part)
-        needs_copy = is_large if peers.rank == 0 else has_large_differences
-        if needs_copy:
-            part = self._buffers.copy(part)
+            staged.shards = {
+                per_rank.shard_key(at, each, index): each for at, each in dtensors.items()
+            }
+        if not is_large:
+            staged.small_state = own if has_file else None
+            return staged
 
-        staged = StagedState(
-            draft, peers.rank, part, loop_file, index, shards_written, self._load_check, is_large
-        )
-        if has_large_differences:
-            staged.differences_group = self._background_group
-        elif index:  # small differences were not copied, so they cannot wait
-            staged.write_differences(peers.group)
+        staged.peers = peers.in_background
+        pickled = Pickled.of(own) if has_file else None
+        if peers.size > 1:
+            first = pickled if peers.rank == 0 else None
+            staged.parts[0] = torch_file.share(first, states, digests, peers)
+        if pickled and peers.rank not in staged.parts:
+            staged.parts[peers.rank] = torch_file.whole(pickled)
+        self._copy_to_host(staged)
         return staged
 
-    def _start_writing_shards(
-        self, shards: dict[str, Any], index: RankIndex | None, draft: Path
-    ) -> Future[Any]:
-        """Have torch copy the DTensors now, and write them in a thread of its own."""
-        dcp: Any = import_module("torch.distributed.checkpoint")
-        named = {per_rank.shard_key(path, each, index): each for path, each in shards.items()}
-        writer = torch_internals.shard_writer(draft / SHARDS_DIR)
-        future: Future[Any] = dcp.async_save(
-            named, storage_writer=writer, process_group=self._background_group
-        )
-        return future
+    def _copy_to_host(self, staged: "StagedState") -> None:
+        dtensors = staged.shards or {}
+        local = {key: each.to_local() for key, each in dtensors.items()}
+        plain = [each for each in local.values() if checksums.is_plain(each)]
+        spans = [each for part in staged.parts.values() for each in part.data]
+        copies = iter(self._memory.copy([*spans, *plain]))
+        for part in staged.parts.values():
+            part.data = [next(copies) for _ in part.data]
+        for key, each in local.items():
+            copy = next(copies) if checksums.is_plain(each) else each.to("cpu", copy=True)
+            dtensors[key] = torch_internals.with_local_tensor(dtensors[key], copy)
 
-    @cached_property
-    def _background_group(self) -> Any:
-        """A group for the collectives that run beside the training's. Making it is a collective."""
-        return dist.new_group(backend="gloo")
+    def _check_loadable(self, content: object) -> None:
+        """Check that the first file which this rank writes in an attempt could be loaded again.
+
+        torch saves anything, and refuses only at the resume, when hours of work may depend on it.
+        """
+        if not self._is_load_checked and (refused := Pickled.of(content).unsafe_globals()):
+            raise TypeError(
+                f"a state_dict holds {', '.join(sorted(refused))}, which could not be loaded "
+                "again; keep to tensors and plain values, or use "
+                "torch.serialization.add_safe_globals"
+            )
+        self._is_load_checked = True
 
 
 @dataclass
@@ -104,56 +119,77 @@ class StagedState:
     """One rank's part of a checkpoint, between `LoopWriter.stage` and the disk."""
 
     draft: Path
-    rank: int
-    part: dict[str, Any]  # all the states on rank 0, and on another rank its differences
+    peers: Peers
     loop_file: LoopFile
     index: RankIndex | None  # None if no rank differs from rank 0
-    shards_written: Future[Any] | None
-    load_check: "_LoadCheck"
     is_large: bool
-    differences_group: Any = None  # a process group, if the differences are left for `write`
-    differences_errno: int = 0  # of any rank that could not write its differences
+    small_state: dict[str, Any] | None = None  # for this rank's file, and not a copy
+    parts: dict[int, FilePart] = field(default_factory=dict)  # by the rank whose file it is
+    shards: dict[str, Any] | None = None  # None if no rank has DTensors
+    _began_at: float = field(default_factory=time.monotonic)
+    _idle_since: float | None = None  # while it may be waiting for other ranks
 
-    def write(self) -> None:
-        """Finish this rank's part. Raises OSError on every rank if shards or differences fail."""
-        if self.shards_written is not None:
-            _wait_for_shards(self.shards_written)
-        if self.differences_group is not None:
-            self.write_differences(self.differences_group)
-        if self.differences_errno:
-            raise OSError(self.differences_errno, os.strerror(self.differences_errno))
-        if self.rank == 0:
+    def write(self) -> Sums:
+        """Write this rank's part, and return the sums of all. Raises OSError if any rank fails."""
+        is_shared = 0 in self.parts and self.parts[0].is_shared
+        is_alone = not (is_shared or self.index or self.shards is not None)  # as rank 0 then is
+        sums = self._write_own_files({}) if is_alone else self._write_together(is_shared)
+        if self.peers.rank == 0:
             self._write_files_of_rank_0()
+        return sums
 
-    def write_differences(self, group: Any) -> None:
-        """Write the files of the other ranks than 0. It ends in a barrier, which shares errors."""
-        error = torch.zeros(1, dtype=torch.int64, device="cpu")
-        try:
-            if self.rank != 0 and self.part:
-                state.write_rank(self.part, self.draft, self.rank)
-                files.sync(rank_file(self.draft, self.rank))
-        except OSError as failure:
-            error[0] = failure.errno or errno.EIO
-        dist.all_reduce(error, dist.ReduceOp.MAX, group)
-        self.differences_errno = int(error)
+    def is_stranded(self) -> bool:
+        """Return whether the other ranks have kept this one waiting for longer than it worked."""
+        since = self._idle_since
+        if since is None:
+            return False
+        return time.monotonic() - since > max(_MIN_PATIENCE_S, since - self._began_at)
+
+    def _write_together(self, is_shared: bool) -> Sums:
+        crcs, sums = {}, {}
+        if is_shared:
+            own_crcs = self.parts[0].crcs()
+            with self._waiting():
+                crcs[0] = self.peers.all_gather(own_crcs)
+        if self.shards is not None:
+            with self._waiting():
+                sums = shards.write(self.shards, self.draft, self.peers.group, self._open_shard)
+        outcome = hashing.attempt(lambda: sums | self._write_own_files(crcs))
+        with self._waiting():
+            return hashing.collect(outcome, self.peers)
+
+    def _write_own_files(self, crcs: dict[int, list[torch_file.Crcs]]) -> dict[str, FileSums]:
+        if self.small_state is not None:
+            return state.write_rank(self.small_state, self.draft, self.peers.rank)
+        sums = {}
+        for rank, part in self.parts.items():
+            path = rank_file(self.draft, rank)
+            written = part.write(path, crcs.get(rank) or [part.crcs()], hashing.beat_if_saving)
+            sums[str(path.relative_to(self.draft))] = written
+        return sums
 
     def _write_files_of_rank_0(self) -> None:
-        state.write_rank(self.part, self.draft, 0)
         self.loop_file.write(self.draft)
         if self.index:
             self.index.write(self.draft)
-        self.load_check.run_once(self.draft)
 
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._idle_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._idle_since = None
 
-def _wait_for_shards(written: Future[Any]) -> None:
-    dcp: Any = import_module("torch.distributed.checkpoint")
-    try:
-        written.result()
-    except dcp.api.CheckpointException as error:
-        for failure, _ in error.failures.values():
-            if cause := state.storage_fault(failure):
-                raise cause from None
-        raise RuntimeError(f"cannot save the shards: {error}") from None
+    @contextmanager
+    def _open_shard(self, path: Path) -> Iterator[HashingFile]:
+        """Open a file for torch, which writes between two of its own collectives."""
+        self._idle_since = None
+        try:
+            with HashingFile(path, on_block=hashing.beat_if_saving) as file:
+                yield file
+        finally:
+            self._idle_since = time.monotonic()
 
 
 def _with_stubs(states: Any) -> Any:
@@ -162,83 +198,16 @@ def _with_stubs(states: Any) -> Any:
         path: torch.empty(each.shape, dtype=each.dtype, device="meta")
         for path, each in state.shards_of(states).items()
     }
-    return torch_internals.replace_leaves(states, stubs)
-
-
-class _LoadCheck:
-    """Checks that an attempt's first checkpoint could be loaded again.
-
-    torch saves anything, and refuses only at the resume, when hours of training may depend on it.
-    """
-
-    def __init__(self) -> None:
-        self._has_passed = False
-
-    def run_once(self, draft: Path) -> None:
-        if self._has_passed:
-            return
-        unsafe_in = torch.serialization.get_unsafe_globals_in_checkpoint
-        if refused := {name for path in draft.rglob("*.pt") for name in unsafe_in(path)}:
-            raise TypeError(
-                f"a state_dict holds {', '.join(sorted(refused))}, which could not be loaded "
-                "again; keep to tensors and plain values, or use "
-                "torch.serialization.add_safe_globals"
-            )
-        self._has_passed = True
-
-
-class _HostBuffers:
-    """Host memory for a copy of the state. It is kept, since new pages cost more than the copy."""
-
-    def __init__(self) -> None:
-        self._buffers: list[Tensor] = []
-        self._lock = threading.Lock()
-
-    def reserve(self, states: object) -> None:
-        """Allocate and touch the buffers for such a state, in the background."""
-        sources = [tied[0] for tied in _tied_tensors(states)]
-        threading.Thread(target=self._allocate, args=[sources]).start()
-
-    def copy(self, states: dict[str, Any]) -> dict[str, Any]:
-        """Copy the states. The buffers are reused, so the result is valid until the next call."""
-        with self._lock:
-            spare, self._buffers = iter(self._buffers), []
-            memo: dict[int, Any] = {}  # tells `deepcopy` which tensors are copied already
-            for tied in _tied_tensors(states):
-                source, buffer = tied[0].detach(), next(spare, None)
-                if buffer is None or (buffer.shape, buffer.dtype) != (source.shape, source.dtype):
-                    buffer = _buffer_for(source)
-                self._buffers.append(buffer.copy_(source))
-                memo |= dict.fromkeys(map(id, tied), buffer)
-        return deepcopy(states, memo)
-
-    def _allocate(self, sources: list[Tensor]) -> None:
-        leave_signals_to_the_main_thread()
-        with self._lock:
-            if not self._buffers:  # the first save may have been quicker
-                self._buffers = [_buffer_for(each).zero_() for each in sources]
+    return torch_internals.replace_leaves(states, stubs) if stubs else states
 
 
 def _tensors_in(states: object) -> list[Tensor]:
     return [leaf for leaf in torch_internals.leaves(states) if isinstance(leaf, Tensor)]
 
 
+def _size(tensors: list[Tensor]) -> int:
+    return sum(each.numel() * each.itemsize for each in tensors)
+
+
 def _is_large(states: dict[str, Any]) -> bool:
-    return sum(each.numel() * each.itemsize for each in _tensors_in(states)) > _LARGE_BYTES
-
-
-def _tied_tensors(states: object) -> list[list[Tensor]]:
-    """Return the dense tensors in groups that view the same memory, as tied weights do."""
-    found: dict[object, list[Tensor]] = {}
-    for each in _tensors_in(states):
-        if each.layout == torch.strided and not (each.is_meta or each.is_quantized):
-            place = (each.device, each.data_ptr(), each.shape, each.stride(), each.dtype)
-            found.setdefault(place, []).append(each)
-    return list(found.values())
-
-
-def _buffer_for(source: Tensor) -> Tensor:
-    with torch.cuda.device_of(source):  # or a new thread would start CUDA on GPU 0
-        return torch.empty_like(
-            source, device="cpu", pin_memory=source.is_cuda, requires_grad=False
-        )
+    return _size(_tensors_in(states)) > _LARGE_BYTES

@@ -54,6 +54,7 @@ def test_the_interval_follows_the_cost_of_a_save(run, monkeypatch, stall_s, writ
     def write():
         may_write.wait()
         now[0] += write_s
+        return {}
 
     def stage(*_):
         now[0] += stall_s
@@ -77,6 +78,7 @@ def test_a_last_checkpoint_that_failed_in_the_background_is_written_again(run, m
     def write():
         if error := outcomes.pop(0):
             raise error
+        return {}
 
     controller.start(1)
     controller.begin_step(1)
