@@ -12,6 +12,7 @@ import pytest
 
 from hpcseq.config import sweep
 from hpcseq.config.compose import Composer
+from hpcseq.drill import tensor_files
 from hpcseq.runs.folder import RunFolder
 from tests.harness import REPOSITORY, curve
 
@@ -19,9 +20,10 @@ STORED = REPOSITORY / "tests/stored"
 FORMATS = sorted(path.name for path in STORED.glob("[0-9]*"))
 
 
-@pytest.fixture(params=FORMATS)
-def stored(request, user):
-    shutil.copytree(STORED / request.param, user.home, dirs_exist_ok=True)
+@pytest.fixture
+def stored(user):
+    """A user with a whole run of the first release. The format of a run has not changed since."""
+    shutil.copytree(STORED / "1", user.home, dirs_exist_ok=True)
     return user
 
 
@@ -70,24 +72,35 @@ def test_a_stored_run_opens_and_resumes_its_curve(stored):
     assert losses(curve(resumed)) == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_stored_checkpoint_of_the_worker_api_resumes_exactly(stored):
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_stored_checkpoint_of_the_worker_api_resumes_exactly(user, version):
+    shutil.copytree(STORED / version / "counter", user.home / "counter")
+
     def train(folder):
-        stored.env["HPCSEQ_RUN_DIR"] = folder
-        return stored.shell(sys.executable, STORED / "counter.py", "3")
+        user.env["HPCSEQ_RUN_DIR"] = folder
+        return user.shell(sys.executable, STORED / "counter.py", "3")
 
     assert train("counter") == "hpcseq: resuming from step 4"
     train("whole")
-    resumed, whole = (losses(curve({"dir": stored.home / each})) for each in ("counter", "whole"))
+    resumed, whole = (losses(curve({"dir": user.home / each})) for each in ("counter", "whole"))
     assert resumed == pytest.approx(whole, rel=1e-4)
 
 
-def test_a_stored_sharded_checkpoint_resumes(user):
-    shutil.copytree(STORED / "1/sharded", user.home / "sharded")
+@pytest.mark.parametrize("version", FORMATS)
+def test_a_stored_sharded_checkpoint_resumes(user, version):
+    shutil.copytree(STORED / version / "sharded", user.home / "sharded")
     user.env["HPCSEQ_RUN_DIR"] = "sharded"
     said = user.shell(sys.executable, STORED / "sharded.py", "6")  # two ranks saved it
     assert "hpcseq: resuming from step 3" in said
     expected = json.loads((STORED / "1/sharded-losses.json").read_text())
     assert losses(curve({"dir": user.home / "sharded"})) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_drill_reads_the_checkpoints_of_every_format():
+    for index in ("counter/checkpoints/*/objects.pt", "sharded/checkpoints/*/shards/.metadata"):
+        paths = [next((STORED / version).glob(index)) for version in FORMATS]
+        first, *later = (tensor_files.leaves(tensor_files.load(path)).keys() for path in paths)
+        assert len(first) > 1 and all(each == first for each in later)
 
 
 def test_a_job_that_was_queued_before_an_upgrade_completes(slurm_user, release_queue):

@@ -6,6 +6,7 @@
 import os
 import resource
 import signal
+import socket
 import sys
 import zipfile
 from contextlib import contextmanager
@@ -64,6 +65,9 @@ def local(objects):
 @contextmanager
 def moving(written, read):
     """Check how many bytes this rank writes and reads. A share to read counts small files too."""
+    if not Path("/proc/self/io").exists():  # as under slurm/guest
+        yield
+        return
     before = psutil.Process().io_counters()
     yield
     after = psutil.Process().io_counters()
@@ -147,7 +151,9 @@ def check_library_files():
             (draft / "model").write_bytes(os.urandom(12 * BLOCK_BYTES + 1))
         return hashing.WrittenByLibrary(draft, peers)
 
-    with moving(written=0 if rank else 12 * BLOCK_BYTES, read=12 * BLOCK_BYTES / size):
+    hosts = peers.all_gather(socket.gethostname())  # only the writer's host has it in its cache
+    share = 12 * BLOCK_BYTES / hosts.count(hosts[0]) if hosts[rank] == hosts[0] else 0
+    with moving(written=0 if rank else 12 * BLOCK_BYTES, read=share):
         saver.save(mock.Mock(stage=stage), SaveRequest(1, NO_BEST, pace=None))
     assert run.checkpoints.damage(1) is None
     assert len(manifest.read(run.checkpoints.path(1)).names) == size + 2

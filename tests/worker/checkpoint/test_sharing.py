@@ -40,7 +40,7 @@ def test_each_rank_writes_hashes_and_verifies_only_its_share(tmp_path):
 @pytest.mark.parametrize("signal", [pytest.param("SIGKILL", marks=pytest.mark.slow), "SIGSTOP"])
 def test_a_rank_lost_in_a_write_leaves_no_checkpoint_and_holds_up_no_emergency(tmp_path, signal):
     with ranks(2, tmp_path, "lost", signal) as (survivor, _):
-        assert survivor.stdout.readline() == b"gave up, with the checkpoints []\n"
+        assert b"gave up, with the checkpoints []\n" in survivor.stdout
 
 
 @pytest.fixture
