@@ -34,7 +34,9 @@ class Peers:
     @property
     def in_background(self) -> "Peers":
         """The same ranks, for collectives in another thread. The first use is a collective."""
-        if self.size > 1 and not self._background:
+        # One rank gets a group too. Given none, torch would take the training's, maybe NCCL's.
+        has_joined = dist.is_initialized() and dist.get_world_size() == self.size
+        if has_joined and not self._background:
             self._background = copy.copy(self)
             self._background.group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         return self._background or self

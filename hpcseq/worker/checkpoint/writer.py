@@ -69,7 +69,8 @@ class LoopWriter:
         dtensors = state.shards_of(states)
         # One large rank sends all to the background.
         is_large, has_shards = map(bool, peers.all_reduce_max(_is_large(states), bool(dtensors)))
-        staged = StagedState(draft, peers, loop_file, index, is_large)
+        writers = peers.in_background if is_large or has_shards else peers
+        staged = StagedState(draft, writers, loop_file, index, is_large)
         if has_shards:
             staged.shards = {
                 per_rank.shard_key(at, each, index): each for at, each in dtensors.items()
@@ -78,7 +79,6 @@ class LoopWriter:
             staged.small_state = own if has_file else None
             return staged
 
-        staged.peers = peers.in_background
         pickled = Pickled.of(own) if has_file else None
         if peers.size > 1:
             first = pickled if peers.rank == 0 else None

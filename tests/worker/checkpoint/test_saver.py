@@ -1,4 +1,5 @@
 import threading
+from fractions import Fraction
 from unittest.mock import Mock
 
 import pytest
@@ -42,6 +43,12 @@ def test_a_large_state_is_written_as_it_was_while_training_goes_on(run, monkeypa
         saved = state.read(run.checkpoints.path(step) / OBJECTS_FILE)["model"]["weight"]
         assert saved.unique().tolist() == [step]
         assert run.checkpoints.damage(step) is None
+
+
+def test_a_state_that_could_not_be_loaded_again_is_refused_at_the_first_save(run):
+    objects = {"odd": Mock(state_dict=lambda: {"share": Fraction(1, 3)})}
+    with pytest.raises(TypeError, match=r"holds fractions\.Fraction"):
+        LoopWriter(objects, LoopState({}), Peers()).stage(run.dir, NO_BEST)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
+from hpcseq.runs import block_sums
 from hpcseq.runs.block_sums import BLOCK_BYTES
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.checkpoint import verifying
+from hpcseq.worker.checkpoint import state, verifying
 from hpcseq.worker.peers import Peers
+from hpcseq.worker.progress import NO_BEST
 from hpcseq.worker.step_controller import find_resume_checkpoint
 from tests.harness import REPOSITORY
 
@@ -81,3 +83,26 @@ def test_ranks_that_ask_one_by_one_all_pass_over_a_damaged_checkpoint(run, monke
         monkeypatch.setenv("RANK", str(rank))
         assert find_resume_checkpoint() == run.checkpoints.path(1)
         assert run.checkpoints.steps() == steps
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_own_plugin", [False, True])
+def test_lightnings_file_is_hashed_as_it_is_written_unless_a_plugin_saves(tmp_path, has_own_plugin):
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.demos.boring_classes import BoringModel
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+    from hpcseq.lightning import _LightningWriter
+
+    class Plugin(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *args, **options):
+            super().save_checkpoint(checkpoint | {"plugin": True}, *args, **options)
+
+    trainer = Trainer(accelerator="cpu", barebones=True, plugins=[Plugin()] * has_own_plugin)
+    trainer.strategy.connect(BoringModel())
+    staged, file = _LightningWriter(trainer, Peers()).stage(tmp_path, NO_BEST), "lightning.ckpt"
+    assert (file in staged.known) != has_own_plugin
+    assert staged.write() == {file: block_sums.of_file(tmp_path / file)}
+    assert ("plugin" in state.read(tmp_path / file)) == has_own_plugin
+    assert "save_checkpoint" not in vars(trainer.strategy.checkpoint_io)
