@@ -1,4 +1,5 @@
 import threading
+from fractions import Fraction
 from unittest.mock import Mock
 
 import pytest
@@ -44,6 +45,12 @@ def test_a_large_state_is_written_as_it_was_while_training_goes_on(run, monkeypa
         assert run.checkpoints.damage(step) is None
 
 
+def test_a_state_that_could_not_be_loaded_again_is_refused_at_the_first_save(run):
+    objects = {"odd": Mock(state_dict=lambda: {"share": Fraction(1, 3)})}
+    with pytest.raises(TypeError, match=r"holds fractions\.Fraction"):
+        LoopWriter(objects, LoopState({}), Peers()).stage(run.dir, NO_BEST)
+
+
 @pytest.mark.parametrize(
     ("stall_s", "write_s", "interval_s"), [(0.01, 1, 60), (2, 1, 400), (0.1, 49.9, 500)]
 )
@@ -54,6 +61,7 @@ def test_the_interval_follows_the_cost_of_a_save(run, monkeypatch, stall_s, writ
     def write():
         may_write.wait()
         now[0] += write_s
+        return {}
 
     def stage(*_):
         now[0] += stall_s
@@ -77,6 +85,7 @@ def test_a_last_checkpoint_that_failed_in_the_background_is_written_again(run, m
     def write():
         if error := outcomes.pop(0):
             raise error
+        return {}
 
     controller.start(1)
     controller.begin_step(1)
