@@ -88,6 +88,11 @@ class SharedMemoryFolder(NamedTuple):
         return self.dir / "keepsakes"
 
     @property
+    def memory_socket(self) -> Path:
+        """Where the keeper takes and lends a checkpoint in memory. An older keeper has none."""
+        return self.dir / "memory"
+
+    @property
     def packages(self) -> Path:
         return self.dir / "packages.txt"
 

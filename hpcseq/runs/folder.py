@@ -331,8 +331,16 @@ class RunFolder:
         submission = self.submission()
         return submission is not None and self.final_state(submission.number) == "completed"
 
-    def begin_attempt(self, number: int, submission: int, allocation: str) -> Attempt:
+    def has_checkpoint(self, attempt: int) -> bool:
+        """Return whether there is a checkpoint, or this attempt resumes from one in memory."""
+        return bool(self.checkpoints.last_step() or self.attempt(attempt).from_step)
+
+    def begin_attempt(
+        self, number: int, submission: int, allocation: str, step_in_memory: int = 0
+    ) -> Attempt:
         """Fence the previous attempt, and create this one's folder and record.
+
+        `step_in_memory` is that of a checkpoint which keepers hold, and have yet to write.
 
         Raises Superseded if another job has begun it. The call is idempotent, so it may be repeated
         after an OSError.
@@ -340,13 +348,17 @@ class RunFolder:
         self.check_claim()
         if number > 1:  # earlier ones were fenced by their own successors
             self.fence(number - 1)
-        attempt = Attempt(number, submission, allocation, time.time(), self.checkpoints.last_step())
+        from_step = max(self.checkpoints.last_step(), step_in_memory)
+        attempt = Attempt(number, submission, allocation, time.time(), from_step)
+        folders = [self.staging_dir(number), self._drafts_dir(number)]
+        if step_in_memory:
+            folders.append(self.write_behind_dir(number, step_in_memory))
         try:
             # Create now every folder that closing the attempt needs, in case inodes run out.
             with files.new_folder(self._attempt_dir(number)) as draft:
                 files.write(draft / self._record_file(number).name, files.as_json(attempt))
-                for folder in (self.staging_dir(number), self._drafts_dir(number)):
-                    (draft / folder.name).mkdir()
+                for folder in folders:
+                    (draft / folder.relative_to(self._attempt_dir(number))).mkdir()
         except FileExistsError:
             # It may be this job's own: on NFS a rename can report failure after succeeding.
             if (attempt := self.attempt(number)).allocation != allocation:
@@ -446,6 +458,14 @@ class RunFolder:
         without an answer from its nodes.
         """
         return self._attempt_dir(attempt) / "staging"
+
+    def write_behind_dir(self, attempt: int, step: int) -> Path:
+        """Return the folder through which a keeper commits a step that it holds in memory.
+
+        It outlasts the attempt's staging folder, since only the attempt's decision tells whether
+        the step must be written at once. It goes when the attempt is fenced.
+        """
+        return self._drafts_dir(attempt) / f"write-behind-{step}"
 
     @property
     def standalone_staging_dir(self) -> Path:

@@ -28,6 +28,8 @@ Kind = Literal[
     "early_stop",
     "no_step",
     "saved_settings",
+    "not_durable",
+    "step_lost",
 ]
 
 _HEADINGS: dict[str, str] = {
@@ -48,6 +50,8 @@ _HEADINGS: dict[str, str] = {
     "early_stop": "cannot stop early",
     "no_step": "trained nothing",
     "saved_settings": "kept its parent's settings",
+    "not_durable": "only in memory",
+    "step_lost": "lost its last step",
 }
 _MAX_BYTES = 2000
 

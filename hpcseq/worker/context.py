@@ -28,9 +28,10 @@ def run() -> RunFolder | None:
 
 def published_before(name: str) -> bytes | None:
     """Return the bytes of a file that the run published, if it has a checkpoint to resume from."""
-    if (own := run()) and own.checkpoints.steps() and files.exists(own.dir / name):
-        return files.read_bytes(own.dir / name)
-    return None
+    if not (own := run()) or not files.exists(own.dir / name):
+        return None
+    resumes = own.checkpoints.steps() or (attempt() > 1 and own.has_checkpoint(attempt()))
+    return files.read_bytes(own.dir / name) if resumes else None
 
 
 def attempt() -> int:

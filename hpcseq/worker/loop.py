@@ -18,6 +18,7 @@ from hpcseq.runs import files, unwritable
 from hpcseq.runs.checkpoints import Checkpoints
 from hpcseq.runs.folder import OWN_NAMES
 from hpcseq.worker import context, exactness, forks, loader_workers, loaders
+from hpcseq.worker.checkpoint import from_memory
 from hpcseq.worker.checkpoint.just_in_time import JustInTimeCheckpoint, optimizers
 from hpcseq.worker.checkpoint.loop_state import LoopState
 from hpcseq.worker.checkpoint.state import Objects, Stateful
@@ -80,9 +81,12 @@ class Loop:
         self._called_in: dict[str, int] = {}  # the latest step, by the method's name
         loader_workers.shield()
 
-        checkpoint = agree_on_resume_checkpoint(peers)
+        self._in_memory = from_memory.find(peers)
+        checkpoint = self._in_memory.dir if self._in_memory else agree_on_resume_checkpoint(peers)
         step = int(checkpoint.name) if checkpoint else 0
-        self._controller = StepController(peers, step, takes_requests=True)
+        self._controller = StepController(
+            peers, step, takes_requests=True, is_in_memory=self._in_memory is not None
+        )
         self._first_step = step + 1  # of this attempt
         self._start = forks.Start(objects, checkpoint, peers)
         if checkpoint:
@@ -271,7 +275,12 @@ class Loop:
             raise
         finally:
             self._is_running = False
+            self._let_go_of_memory()
             self._controller.finish()
+
+    def _let_go_of_memory(self) -> None:
+        if self._in_memory:
+            self._in_memory.close()
 
     def _begin_batches(self, loader: object) -> None:
         if not self._is_running or self._state.loader is not None:
@@ -301,6 +310,7 @@ class Loop:
         if self._just_in_time:
             self._just_in_time.end_step()
         if self.step == self._first_step and context.run():
+            self._let_go_of_memory()  # not sooner: the top of an epoch may have it loaded again
             self._writer.reserve_memory()
         if self._controller.end_step():
             self._save()

@@ -13,20 +13,23 @@ _COLLECTIVE_TIMEOUT_S = 1800  # torch's longest by default
 _START_SHARE = 0.1  # of an attempt's steps: one first seen sooner began at the start
 
 
-def unsaved_s(run: RunFolder, config: Config, attempt: Attempt) -> float:
+def unsaved_s(run: RunFolder, config: Config, attempt: Attempt, step_in_memory: int = 0) -> float:
     """Return how long an attempt that has ended had run since it began or last saved.
 
     This may search the program's folders, so it is 0 after a fault that is restarted at any cost.
     """
     assert attempt.ended is not None
     cause = attempt.failure.cause if attempt.failure else None
-    if not (cause in (*FATAL_CAUSES, "hang") or attempt.stalled):
+    if (
+        not (cause in (*FATAL_CAUSES, "hang") or attempt.stalled)
+        or step_in_memory > attempt.from_step
+    ):
         return 0
     saved_at = attempt.started
     if step := run.checkpoints.last_step():
         with suppress(OSError):
             saved_at = run.checkpoints.path(step).stat().st_mtime
-    elif _resumes_by_itself(run, config, attempt):
+    elif not step_in_memory and _resumes_by_itself(run, config, attempt):
         # A sweep's runs share their starting folder, so what is there may be a sibling's.
         folders = own_checkpoints.own_folders(run) if Root.holding(run).sweep_of(run) else None
         if own := own_checkpoints.saved_since(run, attempt.started, folders):
@@ -40,13 +43,19 @@ def _resumes_by_itself(run: RunFolder, config: Config, attempt: Attempt) -> bool
     return bool(config.restart.args or attempt.number > 1) and not has_started_over
 
 
-def was_made(run: RunFolder, config: Config, attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
-    """Return whether an attempt that has ended saved a later step.
+def was_made(
+    run: RunFolder,
+    config: Config,
+    attempt: Attempt,
+    earlier: Sequence[Attempt],
+    step_in_memory: int = 0,
+) -> bool:
+    """Return whether an attempt that has ended saved a later step, on the disk or in memory.
 
     If the program's saves are unknown, it must have reached a later step than the `earlier`
     attempts. If its steps are unknown too, it must have run long enough.
     """
-    failure, saved_step = attempt.failure, run.checkpoints.last_step()
+    failure, saved_step = attempt.failure, max(run.checkpoints.last_step(), step_in_memory)
     if config.metrics.is_set and not saved_step and (pace := run.pace(attempt.number)):
         paces = filter(None, (run.pace(other.number) for other in earlier))
         if pace.step > max((other.step for other in paces), default=0):

@@ -1,4 +1,4 @@
-"""A keeper's end of what it shares with its running rank: the heartbeat, and two FIFOs.
+"""A keeper's end of what it shares with its running rank: the heartbeat, two FIFOs and a socket.
 
 Only a program that uses the worker API listens. With any other, every request returns at once.
 """
@@ -6,13 +6,14 @@ Only a program that uses the worker API listens. With any other, every request r
 import asyncio
 import os
 import shutil
+import socket
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpcseq.ipc import flight_recorder, rank_state
+from hpcseq.ipc import flight_recorder, memory_checkpoint, rank_state
 from hpcseq.ipc.heartbeat import EmergencySaveState, Heartbeat, Phase, SharedMemoryFolder
 from hpcseq.supervise.clock import TICK_S, AwakeClock
 from hpcseq.supervise.startup import hpcseq_node_disk as node_disk
@@ -46,6 +47,17 @@ class RankChannels:
             self._create(place if has_room else Place())
         except OSError:  # such as a quota
             self._create(Place())
+        self.memory_socket = self._listen()
+
+    def _listen(self) -> socket.socket | None:
+        """Open the socket for checkpoints in memory. Without it they go straight to the disk."""
+        with suppress(OSError):
+            listener = memory_checkpoint.new_socket()
+            weakref.finalize(self, listener.close)
+            listener.bind(str(self.folder.memory_socket))
+            listener.listen(socket.SOMAXCONN)
+            return listener
+        return None
 
     def _create(self, place: Place) -> None:
         self.folder = folder = SharedMemoryFolder.create(place.parent)

@@ -58,6 +58,7 @@ class RankProcess:
         staging_dir = placement.run.staging_dir(start.attempt)
         self._channels = RankChannels(placement.rank, staging_dir, place)
         self._heartbeat = self._channels.heartbeat
+        self.memory_socket = self._channels.memory_socket
         self._tree = ProcessTree(self._channels.folder.dir, starter.fork_server_pid)
         self._activity = ActivityWatcher(
             self._tree.running_pids, self._channels.folder.dir, self._log, start.master_port

@@ -4,13 +4,15 @@ While training, each rank takes a `StepSnapshot` at the end of every step. It al
 `StepRecord` of what it alone has in shared memory, where that outlives it (`ipc/rank_state.py`).
 
 In an emergency save, each rank publishes its records, or its keeper does if it is dead. The first
-survivor whose snapshot is still valid combines its own weights with those records.
+survivor whose snapshot is still valid combines its own weights with those records. It gives
+a large checkpoint to its keeper in memory (`to_memory`), and writes any other to the disk.
 """
 
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +22,12 @@ import torch
 
 from hpcseq.ipc import rank_state
 from hpcseq.ipc.heartbeat import SharedMemoryFolder
+from hpcseq.ipc.memory_checkpoint import Label
 from hpcseq.ipc.rank_state import RankState
 from hpcseq.runs.checkpoints import RankIndex
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.checkpoint import state
+from hpcseq.worker.checkpoint import state, to_memory
 from hpcseq.worker.checkpoint.loop_state import LoopFile, LoopState
 from hpcseq.worker.checkpoint.step_snapshot import SnapshotData, SnapshotOutdated, StepSnapshot
 from hpcseq.worker.progress import NO_BEST, Best
@@ -201,31 +204,64 @@ class JustInTimeCheckpoint:
 
     def _claim_and_save(self, end: StepRecord, staging: Path) -> None:
         assert self._snapshot
-        claim, checkpoints = staging / "rescue", self._run.checkpoints
+        claim = staging / "rescue"
         try:
             claim.mkdir()  # atomic, so only one survivor gets it
         except FileExistsError:
             return
+        is_in_memory = False
         try:
             records = self._wait_for_records(end, staging)
             ends = _ends_of_all_ranks(end, records, self._peers.rank)
             snapshots = _snapshots_of_all_ranks(
                 end, records, self._snapshot.data, self._ranks_seem_alike
             )
-            draft = checkpoints.draft(end.step, claim)
-            draft.mkdir()
-            _write_objects(self._snapshot, snapshots, draft)
             best = self._best_that_exists(ends[0].best, end.step)
-            LoopFile([each.loop_state for each in ends], best, ends[0].metrics or {}).write(draft)
-            checkpoints.commit(end.step, claim, best.step, is_finite=self._is_finite)
+            loop_file = LoopFile([each.loop_state for each in ends], best, ends[0].metrics or {})
+            is_in_memory = self._save_to_memory(end.step, snapshots, loop_file)
+            if not is_in_memory:
+                self._save_to_disk(end.step, snapshots, loop_file, claim)
         finally:
-            if not checkpoints.has(end.step):  # leave it to another survivor
-                shutil.rmtree(claim, ignore_errors=True)
+            if not (is_in_memory or self._run.checkpoints.has(end.step)):
+                shutil.rmtree(claim, ignore_errors=True)  # leave it to another survivor
         self._run.save_pace(context.attempt(), self._pace)
+        where = " to memory" if is_in_memory else ""
+        print(f"hpcseq: saved step {end.step}{where} before stopping", flush=True)
+
+    def _save_to_memory(self, step: int, snapshots: list[SnapshotData], loop: LoopFile) -> bool:
+        """Give the checkpoint to the keeper, and return whether it holds it."""
+        assert self._snapshot
+        # A later step may take the place of one in memory, so one that must be kept goes to disk.
+        keep_every = context.config().checkpoint.keep_every
+        if loop.best.step == step or (keep_every and step % keep_every == 0) or not self._is_finite:
+            return False
+        size = to_memory.size_of(self._snapshot.states(snapshots[0]))
+        if not to_memory.is_wanted(self._shared, size):
+            return False
+        try:
+            with closing(to_memory.Draft(self._shared, size)) as draft:
+                _write_objects(self._snapshot, snapshots, draft.dir, draft.write_objects)
+                loop.write(draft.dir)
+                draft.hand_over(Label(step, context.attempt(), loop.best.step))
+        except OSError as error:
+            warn(f"could not save step {step} to memory, so it goes to the disk: {error}")
+            return False
+        return True
+
+    def _save_to_disk(
+        self, step: int, snapshots: list[SnapshotData], loop: LoopFile, staging: Path
+    ) -> None:
+        assert self._snapshot
+        checkpoints = self._run.checkpoints
+        draft = checkpoints.draft(step, staging)
+        draft.mkdir()
+        write_first = partial(state.write_rank, folder=draft, rank=0)
+        _write_objects(self._snapshot, snapshots, draft, write_first)
+        loop.write(draft)
+        checkpoints.commit(step, staging, loop.best.step, is_finite=self._is_finite)
         with suppress(OSError):  # rank 0 may be pruning too
             policy = context.config().checkpoint
-            checkpoints.prune(policy.keep, best.step, claim, policy.keep_every)
-        print(f"hpcseq: saved step {end.step} before stopping", flush=True)
+            checkpoints.prune(policy.keep, loop.best.step, staging, policy.keep_every)
 
     def _wait_for_records(self, end: StepRecord, staging: Path) -> list[list[StepRecord]]:
         """Return each rank's last records. A rank that was lost with its keeper has none."""
@@ -311,14 +347,19 @@ def _snapshots_of_all_ranks(
     return found
 
 
-def _write_objects(own: StepSnapshot, snapshots: list[SnapshotData], draft: Path) -> None:
+def _write_objects(
+    own: StepSnapshot,
+    snapshots: list[SnapshotData],
+    draft: Path,
+    write_first: Callable[[dict[str, Any]], object],
+) -> None:
     """Write rank 0's file, and one for the first of each set of ranks that differ from it."""
     first_with: dict[int, int] = {}
     owners = [first_with.setdefault(s.copy_checksum, rank) for rank, s in enumerate(snapshots)]
     index = RankIndex(len(snapshots))
     with own.unchanged():
         of_rank_0 = own.states(snapshots[0])
-        state.write_rank(of_rank_0, draft, 0)
+        write_first(of_rank_0)
         for owner in set(owners) - {0}:
             differences = own.differences(own.states(snapshots[owner]), of_rank_0)
             state.write_rank(differences, draft, owner)

@@ -34,7 +34,10 @@ class UsageSampler:
         node_ranks: int,
         gpus: GpuReader | None,
         report: Callable[[messages.Used], None],
+        held_bytes: Callable[[], int] = lambda: 0,
     ) -> None:
+        """`held_bytes` gives the size of a checkpoint in the keeper's memory, which counts too."""
+        self._held_bytes = held_bytes
         self._descendants, self._fork_server_pid = descendants, fork_server_pid
         self._gpus, self._report = gpus, report
         self._began_at = time.monotonic()
@@ -119,6 +122,10 @@ class UsageSampler:
 
     def _send(self, mem_kb: int, peak_kb: int) -> None:
         seconds = time.monotonic() - self._began_at
+        # What the ranks have mapped of the checkpoint is in their shared memory already.
+        mapped_kb = max((each.shared for each in self._residents.values()), default=0)
+        held_kb = max(0, (self._held_bytes() >> 10) - mapped_kb)
+        mem_kb, peak_kb = mem_kb + held_kb, peak_kb + held_kb
         self._report(
             messages.Used(
                 seconds=seconds,
