@@ -6,6 +6,7 @@ Before any other end of an attempt, and once it is overdue, the attempt waits fo
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 
 from hpcseq.backends.protocol import Task
@@ -21,11 +22,12 @@ from hpcseq.supervise.coordinator.worker_group import WorkerGroup
 
 _RETRY_AFTER_S = 30
 _SHORTEST_WAIT_S = 2  # however near the time limit is
+_LOST = "step {} was only in the memory of a keeper that was lost"
 
 
 def may_stay_in_memory(decision: Decision, hosts: list[str], is_overdue: bool) -> bool:
     """Return whether the next attempt may begin before the step is durable. `hosts` hold it."""
-    is_held = any(host not in decision.exclude for host in hosts)
+    is_held = any(host not in decision.replaced for host in hosts)
     return decision.action == "restart" and not decision.delay_s and is_held and not is_overdue
 
 
@@ -46,10 +48,13 @@ class Durability:
         self._writer: int | None = None  # a keeper's id
         self._written: messages.Written | None = None  # the answer to the latest order
         self._warned_in: set[int] = set()  # attempts
+        self._warning_thread = ThreadPoolExecutor(1)  # so that none is added after its removal
         group.on_memory = self._note
 
     async def step_to_resume(self) -> int:
         """Return the step that the next attempt gets from memory, or 0 if the disk has the last."""
+        if not self._attempt:
+            await asyncio.to_thread(self._tell_of_earlier_loss)
         self._resumed = await self._take_stock()
         if self._resumed:
             self._release(self._resumed.attempt)
@@ -72,6 +77,7 @@ class Durability:
         attempt would get with such a step, and is called in a thread.
         """
         if not (label := await self._take_stock()):
+            await self._withdraw_warnings()
             return 0
         decision = await asyncio.to_thread(foresee, label.step)
         hosts = list(self._holders(label).values())
@@ -81,9 +87,8 @@ class Durability:
                 return 0
             if decision.action != "restart":
                 detail = f"step {label.step} could not be written from memory: {error}"
-                await self._give_up(
-                    label, "step_lost" if attempt.failure else "cannot_save", detail
-                )
+                await self._warn("step_lost" if attempt.failure else "cannot_save", detail)
+                await self._settle(label)
                 return 0
         self._release(label.attempt)  # which also stops a write that is about to be fenced
         return label.step
@@ -177,8 +182,7 @@ class Durability:
                 await self._settle(label)
         while self._pending and not self._holders(label := self._pending[-1]):
             self._pending.pop()
-            detail = f"step {label.step} was only in the memory of a keeper that was lost"
-            await self._warn("step_lost", detail)
+            await self._warn("step_lost", _LOST.format(label.step))
             await self._withdraw_warnings()
         return self._pending[-1] if self._pending else None
 
@@ -192,24 +196,31 @@ class Durability:
             return step, False
         return 0, False
 
-    async def _give_up(self, label: Label, kind: Kind, detail: str) -> None:
-        await self._warn(kind, detail)
-        await self._settle(label)
+    def _tell_of_earlier_loss(self) -> None:
+        """Do the books for a coordinator that died while its attempt's first step was in memory."""
+        run, last = self._run, self._run.last_attempt()
+        if last and last.failure and last.failure.cause == "node_lost":
+            run.warnings.remove(last.number, "not_durable")
+            if last.from_step > run.checkpoints.last_step() and not run.checkpoints.damaged():
+                run.warnings.add(last.number, "step_lost", _LOST.format(last.from_step))
 
     async def _settle(self, label: Label) -> None:
         """Free this checkpoint and all older ones."""
         self._release(label.attempt + 1)
-        self._pending = [each for each in self._pending if each.attempt > label.attempt]
         await self._withdraw_warnings()
 
     def _release(self, before_attempt: int) -> None:
         self._released_before = max(self._released_before, before_attempt)
+        self._pending = [each for each in self._pending if each.attempt >= before_attempt]
         self._group.send(messages.Release(self._released_before))
 
     async def _warn(self, kind: Kind, detail: str) -> None:
-        await asyncio.to_thread(self._run.warnings.add, self._attempt, kind, detail)
+        await self._in_order(self._run.warnings.add, self._attempt, kind, detail)
 
     async def _withdraw_warnings(self) -> None:
         for attempt in list(self._warned_in):
-            await asyncio.to_thread(self._run.warnings.remove, attempt, "not_durable")
+            await self._in_order(self._run.warnings.remove, attempt, "not_durable")
             self._warned_in.discard(attempt)
+
+    async def _in_order(self, change: Callable[..., object], *arguments: object) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._warning_thread, change, *arguments)

@@ -156,6 +156,7 @@ def _send(checkpoint: MemoryCheckpoint, receiver: int, peers: Peers) -> None:
         mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
         for chunk in torch.frombuffer(mapping, dtype=torch.uint8).split(_CHUNK_BYTES):
             dist.send(chunk, receiver, peers.group)
+            context.heartbeat().beat()
 
 
 def _receive(
@@ -168,6 +169,7 @@ def _receive(
             chunk = memoryview(buffer)[: size - start]
             dist.recv(torch.frombuffer(chunk, dtype=torch.uint8), sender, peers.group)
             target.write(chunk)
+            context.heartbeat().beat()
     return MemoryCheckpoint(source.label, [target.seal() for target in targets])
 
 

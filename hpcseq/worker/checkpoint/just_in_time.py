@@ -24,6 +24,7 @@ from hpcseq.ipc import rank_state
 from hpcseq.ipc.heartbeat import SharedMemoryFolder
 from hpcseq.ipc.memory_checkpoint import Label
 from hpcseq.ipc.rank_state import RankState
+from hpcseq.runs.block_sums import FileSums
 from hpcseq.runs.checkpoints import RankIndex
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
@@ -239,10 +240,10 @@ class JustInTimeCheckpoint:
         if not to_memory.is_wanted(self._shared, size):
             return False
         try:
-            with closing(to_memory.Draft(self._shared, size)) as draft:
-                _write_objects(self._snapshot, snapshots, draft.dir, draft.write_objects)
-                loop.write(draft.dir)
-                draft.hand_over(Label(step, context.attempt(), loop.best.step))
+            with closing(to_memory.Draft(size)) as draft:
+                index = _write_objects(self._snapshot, snapshots, draft.write_rank)
+                label = Label(step, context.attempt(), loop.best.step)
+                draft.hand_over(index, loop, label, self._shared)
         except OSError as error:
             warn(f"could not save step {step} to memory, so it goes to the disk: {error}")
             return False
@@ -255,10 +256,16 @@ class JustInTimeCheckpoint:
         checkpoints = self._run.checkpoints
         draft = checkpoints.draft(step, staging)
         draft.mkdir()
-        write_first = partial(state.write_rank, folder=draft, rank=0)
-        _write_objects(self._snapshot, snapshots, draft, write_first)
+        sums: dict[str, FileSums] = {}
+
+        def write_rank(states: dict[str, Any], rank: int) -> None:
+            sums.update(state.write_rank(states, draft, rank))
+
+        index = _write_objects(self._snapshot, snapshots, write_rank)
+        if index.owners:
+            index.write(draft)
         loop.write(draft)
-        checkpoints.commit(step, staging, loop.best.step, is_finite=self._is_finite)
+        checkpoints.commit(step, staging, loop.best.step, is_finite=self._is_finite, sums=sums)
         with suppress(OSError):  # rank 0 may be pruning too
             policy = context.config().checkpoint
             checkpoints.prune(policy.keep, loop.best.step, staging, policy.keep_every)
@@ -350,26 +357,24 @@ def _snapshots_of_all_ranks(
 def _write_objects(
     own: StepSnapshot,
     snapshots: list[SnapshotData],
-    draft: Path,
-    write_first: Callable[[dict[str, Any]], object],
-) -> None:
+    write_rank: Callable[[dict[str, Any], int], None],
+) -> RankIndex:
     """Write rank 0's file, and one for the first of each set of ranks that differ from it."""
     first_with: dict[int, int] = {}
     owners = [first_with.setdefault(s.copy_checksum, rank) for rank, s in enumerate(snapshots)]
     index = RankIndex(len(snapshots))
     with own.unchanged():
         of_rank_0 = own.states(snapshots[0])
-        write_first(of_rank_0)
+        write_rank(of_rank_0, 0)
         for owner in set(owners) - {0}:
             differences = own.differences(own.states(snapshots[owner]), of_rank_0)
-            state.write_rank(differences, draft, owner)
+            write_rank(differences, owner)
             sharing = [rank for rank, each in enumerate(owners) if each == owner]
             for name in differences:
                 owners_of_object = index.owners.setdefault(name, [0] * len(owners))
                 for rank in sharing:
                     owners_of_object[rank] = owner
-    if index.owners:
-        index.write(draft)
+    return index
 
 
 def _has_state_of_its_own(record: StepRecord) -> bool:
