@@ -124,7 +124,7 @@ def holds_memory(process):
 
 
 def fill_disk_for(keeper):
-    """Make the keeper's large writes fail. Its ranks are the fork server's, and keep their limit."""
+    """Make the keeper's large writes fail. Its ranks come from the fork server, with no limit."""
     keeper.rlimit(psutil.RLIMIT_FSIZE, (9 << 20, psutil.RLIM_INFINITY))
 
 
