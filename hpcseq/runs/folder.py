@@ -467,6 +467,14 @@ class RunFolder:
         """
         return self._drafts_dir(attempt) / f"write-behind-{step}"
 
+    def may_write_behind(self, attempt: int, step: int) -> bool:
+        """Return whether that folder exists. Raises OSError if the file server cannot say."""
+        folder = self.write_behind_dir(attempt, step)
+        files.refresh(folder)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool(folder.stat())
+        return False
+
     @property
     def standalone_staging_dir(self) -> Path:
         """The staging folder of a program that runs without a keeper."""

@@ -9,6 +9,7 @@ import pytest
 
 from hpcseq.runs.folder import RunFolder
 from tests.harness import User, curve, keeper_of, python, until
+from tests.supervise.keeper.containers import hiding
 
 # It has 12 MB of state, and logs a hash of all of it. Its plan is ATTEMPT:RANK:STEP:ACTION, where
 # step 0 is the moment before the Loop is made.
@@ -34,6 +35,8 @@ def act(step):
             os.kill(os.getpid(), 9)
         if action == "raise":
             raise NameError("a mistake")
+        if action == "ecc":
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         if action == "unplug":
             Path(os.environ["HPCSEQ_SCRATCH"], "memory").unlink()
         if action == "pause":
@@ -68,6 +71,8 @@ for step in steps():
     hashes = torch.tensor(sum(zlib.crc32(t.numpy()) for t in model.state_dict().values()))
     dist.all_reduce(hashes)
     loop.log(hashes=hashes)
+    if "scored" in sys.argv:
+        loop.score(abs(step - 2))
 """
 TWO = ["resources.procs_per_node=2"]
 TWO_NODES = ["cluster=slurm", "resources.nodes=2", "resources.procs_per_node=1"]
@@ -80,7 +85,8 @@ def expected(tmp_path_factory):
 
     def of(*words, ranks=2):
         if (words, ranks) not in curves:
-            run = user.run(f"resources.procs_per_node={ranks}", *python(LARGE), *words)
+            settings = [f"name=on{ranks}", f"resources.procs_per_node={ranks}"]
+            run = user.run(*settings, *python(LARGE), *words)
             curves[words, ranks] = curve(run)
         return curves[words, ranks]
 
@@ -202,6 +208,7 @@ def test_a_last_step_that_cannot_be_written_fails_the_run(user):
     assert "step 6 could not be written from memory" in user.why(run, "message")[-1][0]
 
 
+@pytest.mark.slow
 def test_a_step_that_is_lost_with_its_keeper_is_told_and_trained_again(user, expected):
     plan = ["1:0:7:pause", "1:0:7:die", "2:0:9:pause"]
     run, keeper = start_with_full_disk(user, *TWO, *python(LARGE), *plan, rank=1)
@@ -270,3 +277,30 @@ def test_the_ranks_of_a_node_share_the_copy_that_it_receives(slurm_user, expecte
     run = slurm_user.run(*nodes, *python(LARGE), "1:3:7:die")
     assert "to memory" in log(run, 1) and "wait for the disk" not in log(run, 2)
     assert (resumed_from(run), curve(run)) == ([6], expected(ranks=4))
+
+
+@pytest.mark.slow
+def test_ranks_in_containers_get_the_memory_too(user, expected):
+    run = user.run(*TWO, hiding(user, "/tmp", "/var/tmp"), *python(LARGE), "1:0:7:die")
+    assert "to memory" in log(run, 1) and "wait for the disk" not in log(run, 2)
+    assert (resumed_from(run), curve(run)) == ([6], expected())
+
+
+@pytest.mark.slow
+def test_a_spare_gets_the_step_from_a_peer(slurm_user, expected):
+    run = slurm_user.run(*TWO_NODES, "resources.spare_nodes=1", *python(LARGE), "1:1:7:ecc")
+    assert [rank["host"] for rank in run["ranks"]] == ["n1", "n3"]
+    assert "to memory" in log(run, 1) and "wait for the disk" not in log(run, 2)
+    assert events(run, 1, "write_behind_began") == []
+    assert (resumed_from(run), curve(run)) == ([6], expected())
+
+
+@pytest.mark.slow
+def test_the_write_behind_prunes_all_but_the_best_step(user):
+    plan = ["scored", "1:1:7:die", "2:1:8:pause"]
+    run = user.start(*TWO, "checkpoint.keep=1", "checkpoint.every=4", *python(LARGE), *plan)
+    user.paused(run, attempt=2)
+    until(lambda: events(run, 2, "write_behind_ended"))
+    assert valid_steps(run) == [2, 6]
+    user.release(run, attempt=2)
+    assert valid_steps(user.wait(run)) == [2, 12]

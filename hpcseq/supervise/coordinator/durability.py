@@ -13,7 +13,6 @@ from hpcseq.backends.protocol import Task
 from hpcseq.config.schema import Config
 from hpcseq.ipc import messages
 from hpcseq.ipc.memory_checkpoint import Label
-from hpcseq.runs import files
 from hpcseq.runs.events import EventLog
 from hpcseq.runs.records import Attempt, Decision
 from hpcseq.runs.warnings import Kind
@@ -130,7 +129,7 @@ class Durability:
         while label in self._pending and self._holders(label):
             error = await self._write(label, wait_s, is_urgent=False)
             await self._take_stock()
-            if label in self._pending:
+            if label in self._pending and self._holders(label):  # a newer step may have its place
                 self._warned_in.add(self._attempt)
                 await self._warn("not_durable", f"step {label.step} is not on the disk: {error}")
                 await asyncio.sleep(_RETRY_AFTER_S if self._written else 0)
@@ -192,7 +191,7 @@ class Durability:
         with suppress(OSError):  # the file server may be back at the next look
             step = run.checkpoints.last_step()
             if resumed and step < resumed.step:
-                return step, not files.exists(run.write_behind_dir(self._attempt, resumed.step))
+                return step, not run.may_write_behind(self._attempt, resumed.step)
             return step, False
         return 0, False
 

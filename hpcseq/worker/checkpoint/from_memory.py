@@ -180,8 +180,7 @@ def _await_write_behind(run: RunFolder) -> None:
     """
     attempt = context.attempt()
     step = run.attempt(attempt).from_step
-    staging = run.write_behind_dir(attempt, step)
-    if run.checkpoints.has(step) or not files.exists(staging):
+    if not run.may_write_behind(attempt, step) or run.checkpoints.has(step):
         return
     warnings.warn(f"not every rank can get step {step} from memory, so they wait for the disk")
     deadline = time.monotonic() + context.config().checkpoint.deadline_s
@@ -190,7 +189,7 @@ def _await_write_behind(run: RunFolder) -> None:
             return
         context.heartbeat().beat()
         time.sleep(_POLL_S)
-    files.revoke_folder(staging)
+    files.revoke_folder(run.write_behind_dir(attempt, step))
     if not run.checkpoints.has(step):
         detail = f"step {step} is lost: neither the disk nor every rank could get it from memory"
         warnings.report("step_lost", detail)

@@ -31,12 +31,14 @@ def ready(*kept):
 """
 
 
-def sampled(source, is_enough, processes=1):
+def sampled(source, is_enough, processes=1, held_mb=0):
     """Sample a program once its processes are `ready`, until a sample `is_enough`."""
 
     async def keep():
         samples = []
-        sampler = UsageSampler(Descendants(), lambda: None, 2, None, samples.append)
+        sampler = UsageSampler(
+            Descendants(), lambda: None, 2, None, samples.append, lambda: held_mb << 20
+        )
         command, pipe = [sys.executable, "-c", PRELUDE + source], subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as rank:
             for _ in range(processes):
@@ -154,3 +156,11 @@ def test_a_packed_run_is_killed_for_holding_more_than_its_memory(user):
     [(cause, rank, message)] = user.why(run, "cause", "rank", "message")
     assert (cause, rank) == ("out_of_memory", 0)
     assert "more than resources.mem=64M" in message
+
+
+def test_a_checkpoint_in_the_keepers_memory_counts_once_while_the_ranks_map_it():
+    unmapped = sampled("ready()", lambda used: True, held_mb=200)
+    source = "pages = mmap.mmap(-1, 200 << 20); touch(pages); ready(pages)"
+    mapped = sampled(source, lambda used: True, held_mb=200)
+    assert 200 < unmapped[0].mem_mb < 230
+    assert 100 < mapped[0].mem_mb < 130  # the node's other rank reports the other half
