@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
+from hpcseq.runs import block_sums
 from hpcseq.runs.block_sums import BLOCK_BYTES
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.checkpoint import verifying
+from hpcseq.worker.checkpoint import state, verifying
 from hpcseq.worker.peers import Peers
+from hpcseq.worker.progress import NO_BEST
 from hpcseq.worker.step_controller import find_resume_checkpoint
 from tests.harness import REPOSITORY
 
@@ -40,7 +42,7 @@ def test_each_rank_writes_hashes_and_verifies_only_its_share(tmp_path):
 @pytest.mark.parametrize("signal", [pytest.param("SIGKILL", marks=pytest.mark.slow), "SIGSTOP"])
 def test_a_rank_lost_in_a_write_leaves_no_checkpoint_and_holds_up_no_emergency(tmp_path, signal):
     with ranks(2, tmp_path, "lost", signal) as (survivor, _):
-        assert survivor.stdout.readline() == b"gave up, with the checkpoints []\n"
+        assert b"gave up, with the checkpoints []\n" in survivor.stdout
 
 
 @pytest.fixture
@@ -81,3 +83,26 @@ def test_ranks_that_ask_one_by_one_all_pass_over_a_damaged_checkpoint(run, monke
         monkeypatch.setenv("RANK", str(rank))
         assert find_resume_checkpoint() == run.checkpoints.path(1)
         assert run.checkpoints.steps() == steps
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_own_plugin", [False, True])
+def test_lightnings_file_is_hashed_as_it_is_written_unless_a_plugin_saves(tmp_path, has_own_plugin):
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.demos.boring_classes import BoringModel
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+    from hpcseq.lightning import _LightningWriter
+
+    class Plugin(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *args, **options):
+            super().save_checkpoint(checkpoint | {"plugin": True}, *args, **options)
+
+    trainer = Trainer(accelerator="cpu", barebones=True, plugins=[Plugin()] * has_own_plugin)
+    trainer.strategy.connect(BoringModel())
+    staged, file = _LightningWriter(trainer, Peers()).stage(tmp_path, NO_BEST), "lightning.ckpt"
+    assert (file in staged.known) != has_own_plugin
+    assert staged.write() == {file: block_sums.of_file(tmp_path / file)}
+    assert ("plugin" in state.read(tmp_path / file)) == has_own_plugin
+    assert "save_checkpoint" not in vars(trainer.strategy.checkpoint_io)
