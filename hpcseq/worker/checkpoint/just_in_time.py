@@ -40,6 +40,7 @@ _RECORDS_WAIT_S = 5  # for the other ranks' records
 _OPTIONAL_RECORDS_WAIT_S = 0.5  # if the ranks seem alike, a lost node is not worth a long wait
 _POLL_S = 0.002
 _COMPARE_EVERY_STEPS = 100
+_SLOW_SNAPSHOT_S = 0.01  # beside which a second record of the step's end costs nothing
 _MAX_COPY_BYTES = rank_state.MAX_BYTES * 3 // 4
 
 
@@ -50,7 +51,7 @@ class StepRecord(NamedTuple):
     is_end: bool
     loop_state: dict[str, Any]  # see `LoopState.for_every_step`
     best: Best
-    snapshot: SnapshotData | None = None  # at an end; without its copy if that is too large
+    snapshot: SnapshotData | None = None  # at an end, once taken; without too large a copy
     metrics: dict[str, float] | None = None  # at an end, those that are not written yet
 
     @property
@@ -95,6 +96,7 @@ class JustInTimeCheckpoint:
         self._is_updating = False
         self._updated_in: dict[int, int] = {}  # the step of each optimiser's last update, by `id`
         self._steps = 0  # of this attempt
+        self._snapshot_s = 0.0  # how long the last one took
         self._have_ranks_differed = False
         self._has_warned = False
         for optimizer in optimizers(objects):
@@ -123,14 +125,20 @@ class JustInTimeCheckpoint:
             for optimizer in optimizers(self._objects)
         )
         snapshot = self._snapshot
+        # Reading a large state takes a good share of the step, in which this rank may die too.
+        is_recorded = can_be_saved and self._snapshot_s > _SLOW_SNAPSHOT_S
+        if is_recorded:
+            self._record(is_end=True)
         if can_be_saved or not snapshot:
+            began = time.perf_counter()
             snapshot = StepSnapshot(self._objects, snapshot)
+            self._snapshot_s = time.perf_counter() - began
         is_finite = can_be_saved and self._controller.divergence.are_own_weights_finite(step)
         with self._lock:
             self._snapshot, self._is_updating = snapshot, False
             if can_be_saved:
                 self._is_finite = is_finite
-                self._end = self._record(snapshot.data)
+                self._end = self._record(is_end=True, snapshot=snapshot.data, replaces=is_recorded)
                 self._pace = self._controller.progress.pace_at(step)
             self._lock.notify()
         if self._steps % _COMPARE_EVERY_STEPS == 0:
@@ -141,23 +149,25 @@ class JustInTimeCheckpoint:
         self._updated_in[optimizer_id] = self._controller.step
         if self._is_updating:
             return
-        self._record(None)
+        self._record(is_end=False)
         if torch.cuda.is_initialized():  # under NCCL, this is where a survivor must get stuck
             torch.cuda.current_stream().synchronize()
         with self._lock:
             self._end, self._is_updating = None, True
 
-    def _record(self, snapshot: SnapshotData | None) -> StepRecord:
-        """Put a record into shared memory: of the step's end if there is a `snapshot`."""
+    def _record(
+        self, is_end: bool, snapshot: SnapshotData | None = None, replaces: bool = False
+    ) -> StepRecord:
+        """Put a record into shared memory. With `replaces`, it takes the place of the last one."""
         controller = self._controller
         loop_state = self._loop_state.for_every_step()
-        record = StepRecord(controller.step, snapshot is not None, loop_state, controller.best)
-        if snapshot:
-            if len(snapshot.copy) > _MAX_COPY_BYTES:
+        record = StepRecord(controller.step, is_end, loop_state, controller.best)
+        if is_end:
+            if snapshot and len(snapshot.copy) > _MAX_COPY_BYTES:
                 snapshot = snapshot._replace(copy=b"")
             metrics = controller.progress.unwritten_metrics()
             record = record._replace(snapshot=snapshot, metrics=metrics)
-        self._records.add(msgspec.msgpack.encode(record))
+        self._records.add(msgspec.msgpack.encode(record), replaces)
         return record
 
     def _compare_ranks(self, snapshot: SnapshotData) -> None:

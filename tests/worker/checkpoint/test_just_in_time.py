@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.harness import curve, python
 
 # Batch norm, dropout and a schedule each change something that an optimiser's step does not own.
@@ -144,3 +146,13 @@ def test_a_survivor_keeps_the_best_checkpoint_that_only_rank_0_knew_of(user):
     run = user.run(*TWO, "checkpoint.keep=1", *python(source), "1:0:7:late:die")
     assert resumed_from(user, run) == [6]
     assert sorted(int(path.name) for path in Path(run["dir"]).glob("checkpoints/*")) == [2, 20]
+
+
+@pytest.mark.slow
+def test_rank_0_may_die_while_it_takes_a_slow_snapshot(user):
+    slow = "def read_slowly(*_):\n    threading.Event().wait(0.02)\n    act('snapshot')\n"
+    hook = "optimizer.register_state_dict_pre_hook(read_slowly)\n"
+    source = REPLICATED.replace("loop = ", f"{slow}{hook}loop = ")
+    run = user.run(*TWO, *python(source), "1:0:7:snapshot:die")
+    assert resumed_from(user, run) == [7]
+    assert curve(run) == curve(user.run(*TWO, *python(source)))
