@@ -4,13 +4,15 @@ While training, each rank takes a `StepSnapshot` at the end of every step. It al
 `StepRecord` of what it alone has in shared memory, where that outlives it (`ipc/rank_state.py`).
 
 In an emergency save, each rank publishes its records, or its keeper does if it is dead. The first
-survivor whose snapshot is still valid combines its own weights with those records.
+survivor whose snapshot is still valid combines its own weights with those records. It gives
+a large checkpoint to its keeper in memory (`to_memory`), and writes any other to the disk.
 """
 
 import shutil
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,11 +22,13 @@ import torch
 
 from hpcseq.ipc import rank_state
 from hpcseq.ipc.heartbeat import SharedMemoryFolder
+from hpcseq.ipc.memory_checkpoint import Label
 from hpcseq.ipc.rank_state import RankState
+from hpcseq.runs.block_sums import FileSums
 from hpcseq.runs.checkpoints import RankIndex
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.checkpoint import state
+from hpcseq.worker.checkpoint import state, to_memory
 from hpcseq.worker.checkpoint.loop_state import LoopFile, LoopState
 from hpcseq.worker.checkpoint.step_snapshot import SnapshotData, SnapshotOutdated, StepSnapshot
 from hpcseq.worker.progress import NO_BEST, Best
@@ -36,6 +40,7 @@ _RECORDS_WAIT_S = 5  # for the other ranks' records
 _OPTIONAL_RECORDS_WAIT_S = 0.5  # if the ranks seem alike, a lost node is not worth a long wait
 _POLL_S = 0.002
 _COMPARE_EVERY_STEPS = 100
+_SLOW_SNAPSHOT_S = 0.01  # beside which a second record of the step's end costs nothing
 _MAX_COPY_BYTES = rank_state.MAX_BYTES * 3 // 4
 
 
@@ -46,7 +51,7 @@ class StepRecord(NamedTuple):
     is_end: bool
     loop_state: dict[str, Any]  # see `LoopState.for_every_step`
     best: Best
-    snapshot: SnapshotData | None = None  # at an end; without its copy if that is too large
+    snapshot: SnapshotData | None = None  # at an end, once taken; without too large a copy
     metrics: dict[str, float] | None = None  # at an end, those that are not written yet
 
     @property
@@ -91,6 +96,7 @@ class JustInTimeCheckpoint:
         self._is_updating = False
         self._updated_in: dict[int, int] = {}  # the step of each optimiser's last update, by `id`
         self._steps = 0  # of this attempt
+        self._snapshot_s = 0.0  # how long the last one took
         self._have_ranks_differed = False
         self._has_warned = False
         for optimizer in optimizers(objects):
@@ -119,14 +125,20 @@ class JustInTimeCheckpoint:
             for optimizer in optimizers(self._objects)
         )
         snapshot = self._snapshot
+        # Reading a large state takes a good share of the step, in which this rank may die too.
+        is_recorded = can_be_saved and self._snapshot_s > _SLOW_SNAPSHOT_S
+        if is_recorded:
+            self._record(is_end=True)
         if can_be_saved or not snapshot:
+            began = time.perf_counter()
             snapshot = StepSnapshot(self._objects, snapshot)
+            self._snapshot_s = time.perf_counter() - began
         is_finite = can_be_saved and self._controller.divergence.are_own_weights_finite(step)
         with self._lock:
             self._snapshot, self._is_updating = snapshot, False
             if can_be_saved:
                 self._is_finite = is_finite
-                self._end = self._record(snapshot.data)
+                self._end = self._record(is_end=True, snapshot=snapshot.data, replaces=is_recorded)
                 self._pace = self._controller.progress.pace_at(step)
             self._lock.notify()
         if self._steps % _COMPARE_EVERY_STEPS == 0:
@@ -137,23 +149,25 @@ class JustInTimeCheckpoint:
         self._updated_in[optimizer_id] = self._controller.step
         if self._is_updating:
             return
-        self._record(None)
+        self._record(is_end=False)
         if torch.cuda.is_initialized():  # under NCCL, this is where a survivor must get stuck
             torch.cuda.current_stream().synchronize()
         with self._lock:
             self._end, self._is_updating = None, True
 
-    def _record(self, snapshot: SnapshotData | None) -> StepRecord:
-        """Put a record into shared memory: of the step's end if there is a `snapshot`."""
+    def _record(
+        self, is_end: bool, snapshot: SnapshotData | None = None, replaces: bool = False
+    ) -> StepRecord:
+        """Put a record into shared memory. With `replaces`, it takes the place of the last one."""
         controller = self._controller
         loop_state = self._loop_state.for_every_step()
-        record = StepRecord(controller.step, snapshot is not None, loop_state, controller.best)
-        if snapshot:
-            if len(snapshot.copy) > _MAX_COPY_BYTES:
+        record = StepRecord(controller.step, is_end, loop_state, controller.best)
+        if is_end:
+            if snapshot and len(snapshot.copy) > _MAX_COPY_BYTES:
                 snapshot = snapshot._replace(copy=b"")
             metrics = controller.progress.unwritten_metrics()
             record = record._replace(snapshot=snapshot, metrics=metrics)
-        self._records.add(msgspec.msgpack.encode(record))
+        self._records.add(msgspec.msgpack.encode(record), replaces)
         return record
 
     def _compare_ranks(self, snapshot: SnapshotData) -> None:
@@ -201,31 +215,70 @@ class JustInTimeCheckpoint:
 
     def _claim_and_save(self, end: StepRecord, staging: Path) -> None:
         assert self._snapshot
-        claim, checkpoints = staging / "rescue", self._run.checkpoints
+        claim = staging / "rescue"
         try:
             claim.mkdir()  # atomic, so only one survivor gets it
         except FileExistsError:
             return
+        is_in_memory = False
         try:
             records = self._wait_for_records(end, staging)
             ends = _ends_of_all_ranks(end, records, self._peers.rank)
             snapshots = _snapshots_of_all_ranks(
                 end, records, self._snapshot.data, self._ranks_seem_alike
             )
-            draft = checkpoints.draft(end.step, claim)
-            draft.mkdir()
-            _write_objects(self._snapshot, snapshots, draft)
             best = self._best_that_exists(ends[0].best, end.step)
-            LoopFile([each.loop_state for each in ends], best, ends[0].metrics or {}).write(draft)
-            checkpoints.commit(end.step, claim, best.step, is_finite=self._is_finite)
+            loop_file = LoopFile([each.loop_state for each in ends], best, ends[0].metrics or {})
+            is_in_memory = self._save_to_memory(end.step, snapshots, loop_file)
+            if not is_in_memory:
+                self._save_to_disk(end.step, snapshots, loop_file, claim)
         finally:
-            if not checkpoints.has(end.step):  # leave it to another survivor
-                shutil.rmtree(claim, ignore_errors=True)
+            if not (is_in_memory or self._run.checkpoints.has(end.step)):
+                shutil.rmtree(claim, ignore_errors=True)  # leave it to another survivor
         self._run.save_pace(context.attempt(), self._pace)
+        where = " to memory" if is_in_memory else ""
+        print(f"hpcseq: saved step {end.step}{where} before stopping", flush=True)
+
+    def _save_to_memory(self, step: int, snapshots: list[SnapshotData], loop: LoopFile) -> bool:
+        """Give the checkpoint to the keeper, and return whether it holds it."""
+        assert self._snapshot
+        # A later step may take the place of one in memory, so one that must be kept goes to disk.
+        keep_every = context.config().checkpoint.keep_every
+        if loop.best.step == step or (keep_every and step % keep_every == 0) or not self._is_finite:
+            return False
+        size = to_memory.size_of(self._snapshot.states(snapshots[0]))
+        if not to_memory.is_wanted(self._shared, size):
+            return False
+        try:
+            with closing(to_memory.Draft(size)) as draft:
+                index = _write_objects(self._snapshot, snapshots, draft.write_rank)
+                label = Label(step, context.attempt(), loop.best.step)
+                draft.hand_over(index, loop, label, self._shared)
+        except OSError as error:
+            warn(f"could not save step {step} to memory, so it goes to the disk: {error}")
+            return False
+        return True
+
+    def _save_to_disk(
+        self, step: int, snapshots: list[SnapshotData], loop: LoopFile, staging: Path
+    ) -> None:
+        assert self._snapshot
+        checkpoints = self._run.checkpoints
+        draft = checkpoints.draft(step, staging)
+        draft.mkdir()
+        sums: dict[str, FileSums] = {}
+
+        def write_rank(states: dict[str, Any], rank: int) -> None:
+            sums.update(state.write_rank(states, draft, rank))
+
+        index = _write_objects(self._snapshot, snapshots, write_rank)
+        if index.owners:
+            index.write(draft)
+        loop.write(draft)
+        checkpoints.commit(step, staging, loop.best.step, is_finite=self._is_finite, sums=sums)
         with suppress(OSError):  # rank 0 may be pruning too
             policy = context.config().checkpoint
-            checkpoints.prune(policy.keep, best.step, claim, policy.keep_every)
-        print(f"hpcseq: saved step {end.step} before stopping", flush=True)
+            checkpoints.prune(policy.keep, loop.best.step, staging, policy.keep_every)
 
     def _wait_for_records(self, end: StepRecord, staging: Path) -> list[list[StepRecord]]:
         """Return each rank's last records. A rank that was lost with its keeper has none."""
@@ -311,24 +364,27 @@ def _snapshots_of_all_ranks(
     return found
 
 
-def _write_objects(own: StepSnapshot, snapshots: list[SnapshotData], draft: Path) -> None:
+def _write_objects(
+    own: StepSnapshot,
+    snapshots: list[SnapshotData],
+    write_rank: Callable[[dict[str, Any], int], None],
+) -> RankIndex:
     """Write rank 0's file, and one for the first of each set of ranks that differ from it."""
     first_with: dict[int, int] = {}
     owners = [first_with.setdefault(s.copy_checksum, rank) for rank, s in enumerate(snapshots)]
     index = RankIndex(len(snapshots))
     with own.unchanged():
         of_rank_0 = own.states(snapshots[0])
-        state.write_rank(of_rank_0, draft, 0)
+        write_rank(of_rank_0, 0)
         for owner in set(owners) - {0}:
             differences = own.differences(own.states(snapshots[owner]), of_rank_0)
-            state.write_rank(differences, draft, owner)
+            write_rank(differences, owner)
             sharing = [rank for rank, each in enumerate(owners) if each == owner]
             for name in differences:
                 owners_of_object = index.owners.setdefault(name, [0] * len(owners))
                 for rank in sharing:
                     owners_of_object[rank] = owner
-    if index.owners:
-        index.write(draft)
+    return index
 
 
 def _has_state_of_its_own(record: StepRecord) -> bool:
