@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from hpcseq.ipc.heartbeat import Phase
+from hpcseq.ipc.memory_checkpoint import Label
 from hpcseq.ipc.rank_end import Exit, ParsedLog
 from hpcseq.ipc.step_times import StepTimes
 from hpcseq.runs.records import CheckResult, Failure
@@ -108,6 +109,29 @@ class Saved(Message):
     """The answer to `Save`, whatever the rank made of it."""
 
 
+class Holding(Message):
+    """The keeper now has this checkpoint in its memory, or none."""
+
+    keeper_id: int
+    label: Label | None
+
+
+class Writing(Message):
+    """The keeper has begun the write behind."""
+
+    step: int
+    host: str
+
+
+class Written(Message):
+    """The answer to `WriteBehind`. With no error, this step or a later one is durable."""
+
+    attempt: int
+    label: Label
+    host: str
+    error: str
+
+
 class Ended(Message):
     """The rank has ended, or could not start. This is all that `diagnosis` has to go by."""
 
@@ -183,6 +207,21 @@ class Kill(Message):
     after_saving: bool = False  # for a keeper that has no coordinator to wait for its `Saved`
 
 
+class WriteBehind(Message):
+    """One keeper is to write a checkpoint from its memory, through this attempt's fence."""
+
+    attempt: int
+    label: Label
+    keeper_id: int
+    is_urgent: bool  # if not, it first lets its rank take a step
+
+
+class Release(Message):
+    """Stop any write behind. Free a checkpoint that an earlier attempt saved, once it is loaded."""
+
+    before_attempt: int
+
+
 class Ping(Message):
     """The coordinator's heartbeat, sent every tick."""
 
@@ -191,8 +230,22 @@ class Dismiss(Message):
     """Exit: this allocation has no more attempts."""
 
 
-Report = Hello | Checked | Started | Beat | Used | Signalled | Pruned | Saved | Ended | Imported
-KeeperOrder = Start | Stop | Save | Kill | Ping | Dismiss | StandBy | Imported
+MemoryReport = Holding | Writing | Written
+MemoryOrder = WriteBehind | Release
+Report = (
+    Hello
+    | Checked
+    | Started
+    | Beat
+    | Used
+    | Signalled
+    | Pruned
+    | Saved
+    | Ended
+    | Imported
+    | MemoryReport
+)
+KeeperOrder = Start | Stop | Save | Kill | Ping | Dismiss | StandBy | Imported | MemoryOrder
 Heard = TypeVar("Heard")
 
 

@@ -29,8 +29,9 @@ class RankState:
         _own_pages[path] = self._page
         self._count = 0
 
-    def add(self, record: bytes) -> None:
+    def add(self, record: bytes, replaces_last: bool = False) -> None:
         if len(record) <= MAX_BYTES:
+            self._count -= replaces_last
             self._page.seek(self._count % _SLOTS * _SLOT_BYTES)
             self._page.write(_HEADER.pack(len(record), zlib.crc32(record)) + record)
             self._count += 1

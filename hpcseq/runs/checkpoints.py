@@ -28,6 +28,7 @@ _BEST = "best.txt"  # holds the step with the lowest score so far
 _INHERITED = "inherited.json"  # marks a checkpoint that a fork took over from its parent
 _NOT_FINITE = "not-finite.txt"  # an empty file that marks weights which are NaN or infinite
 _RANK_INDEX = "index.json"
+RANK_INDEX_FILE = f"{RANKS_DIR}/{_RANK_INDEX}"
 
 
 class Inherited(msgspec.Struct):

@@ -243,7 +243,7 @@ class Attempt(Struct):
     submission: int  # the number of the submission that it belongs to
     allocation: str  # identifies the allocation, and changes with every requeue
     started: float  # when it began
-    from_step: int  # the step of the newest checkpoint when it began, or 0
+    from_step: int  # the step of the newest checkpoint when it began, even if only in memory, or 0
     gpus: int = 0  # the total over all nodes, spares included
     ranks: list[Rank] = []  # where each rank runs
     findings: dict[str, list[CheckResult]] = {}  # the results of the node checks, by host

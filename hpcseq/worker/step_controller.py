@@ -96,11 +96,14 @@ class StepController:
 
     current: "StepController | None" = None  # the one that this process has made for its run
 
-    def __init__(self, peers: Peers, step: int, takes_requests: bool = False) -> None:
+    def __init__(
+        self, peers: Peers, step: int, takes_requests: bool = False, is_in_memory: bool = False
+    ) -> None:
         """Start at `step`, which is that of the checkpoint that was loaded, or 0.
 
         With `takes_requests`, a `request_save` on rank 0 takes effect in the same step. That costs
-        a one-byte broadcast in each step, which early stopping needs too.
+        a one-byte broadcast in each step, which early stopping needs too. `is_in_memory` says that
+        the ranks have agreed on a checkpoint in memory, which the disk may not have yet.
         """
         run, config = context.run(), context.config()
         self.peers = peers
@@ -121,7 +124,8 @@ class StepController:
             _check_is_first_loop()
             StepController.current = self
             if _may_save(run, peers):
-                self._check_step(run)
+                if not is_in_memory:
+                    self._check_step(run)
             else:
                 warnings.report("cannot_resume", _NOT_JOINED)
                 run = None

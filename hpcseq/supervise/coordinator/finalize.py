@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 
 from msgspec.structs import replace
@@ -67,9 +68,13 @@ def has_succeeded(run: RunFolder, submission: int) -> bool:
     return run.final_state(submission) == "completed" or Standing(run).was_pruned(submission)
 
 
-def begin(run: RunFolder, number: int, submission: int, allocation: Allocation) -> Attempt:
+def begin(
+    run: RunFolder, number: int, submission: int, allocation: Allocation, step_in_memory: int = 0
+) -> Attempt:
     """Create an attempt's folder and its open record."""
-    return unwritable.retry(lambda: run.begin_attempt(number, submission, allocation.name))
+    return unwritable.retry(
+        lambda: run.begin_attempt(number, submission, allocation.name, step_in_memory)
+    )
 
 
 def close(
@@ -79,10 +84,11 @@ def close(
     allocation: Allocation,
     log: EventLog,
     spares: policy.Spares | None = None,
+    step_in_memory: int = 0,
 ) -> Decision:
     """Decide and record what follows an attempt of this job, whose failure, if any, is known."""
     ended = time.time()
-    earlier = _record_end(lambda: _assess(run, config, attempt, ended))
+    earlier = _record_end(lambda: _assess(run, config, attempt, ended, step_in_memory))
     decision = _decide(run, config, [*earlier, attempt], allocation, spares)
     sweep = SweepNodes.of(run, config, allocation, log)
     if (config.tracker or sweep) and decision.action in FINAL_STATES:
@@ -104,6 +110,20 @@ def close(
     return decision
 
 
+def foresee(
+    run: RunFolder,
+    config: Config,
+    attempt: Attempt,
+    allocation: Allocation,
+    spares: policy.Spares | None,
+    step_in_memory: int,
+) -> Decision:
+    """Return what `close` would decide if keepers kept this step in memory. Nothing is recorded."""
+    attempt, ended = deepcopy(attempt), time.time()
+    earlier = _record_end(lambda: _assess(run, config, attempt, ended, step_in_memory))
+    return _decide(run, config, [*earlier, attempt], allocation, spares)
+
+
 def _finish_tracker(run: RunFolder, config: Config, attempt: Attempt, decision: Decision) -> None:
     if attempt.failure and attempt.failure.is_pruned:
         forwarder.finish(run, config, attempt.number, "pruned")
@@ -115,7 +135,9 @@ def _record_end(write: Callable[[], unwritable.Result]) -> unwritable.Result:
     return unwritable.retry(write, unwritable.TO_RECORD_AN_END)
 
 
-def _assess(run: RunFolder, config: Config, attempt: Attempt, ended: float) -> list[Attempt]:
+def _assess(
+    run: RunFolder, config: Config, attempt: Attempt, ended: float, step_in_memory: int = 0
+) -> list[Attempt]:
     """Add to an attempt's record what the policy goes by, and return the attempts before it."""
     if attempt.failure and attempt.failure.cause == "exit" and not run.free_mb():
         attempt.failure.message = "No space left on device, so the rank could not log its error"
@@ -137,8 +159,8 @@ def _assess(run: RunFolder, config: Config, attempt: Attempt, ended: float) -> l
         attempt.failure = pruning.failure_of(run, config, attempt)
     else:
         pruning.warn_if_never_judged(run, config, attempt.number)
-    attempt.unsaved_s = progress.unsaved_s(run, config, attempt)
-    attempt.progressed = progress.was_made(run, config, attempt, earlier)
+    attempt.unsaved_s = progress.unsaved_s(run, config, attempt, step_in_memory)
+    attempt.progressed = progress.was_made(run, config, attempt, earlier, step_in_memory)
     return earlier
 
 

@@ -129,7 +129,7 @@ class KeptFiles:
 
         Returns None if there are none, or if the run resumes from hpcseq's own checkpoints.
         """
-        if attempt == 1 or not run.identity.command or run.checkpoints.last_step():
+        if attempt == 1 or not run.identity.command or run.has_checkpoint(attempt):
             return None
         kept = cls(run, attempt)
         kept._keep()

@@ -11,6 +11,7 @@ Files are touched only from threads: a stalled file server must not silence the 
 import asyncio
 from collections.abc import Awaitable
 from contextlib import suppress
+from functools import partial
 
 from hpcseq import backends
 from hpcseq.backends.protocol import Task
@@ -27,6 +28,7 @@ from hpcseq.supervise import network
 from hpcseq.supervise.clock import GATHERING_S, patience_s
 from hpcseq.supervise.coordinator import finalize, own_checkpoints, resume_flag, sweep_nodes, usage
 from hpcseq.supervise.coordinator.attempt_driver import AttemptDriver
+from hpcseq.supervise.coordinator.durability import Durability
 from hpcseq.supervise.coordinator.replacing import LATE_S, Replacer
 from hpcseq.supervise.coordinator.stopping import StopMonitor
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
@@ -85,13 +87,17 @@ async def _restart_loop(
     if not await asyncio.to_thread(_take_over, task, config, log):
         return
     driver = AttemptDriver(task, config, group, stop, log)
+    durability = Durability(task, config, group, stop.limit, log)
     sweep = await asyncio.to_thread(sweep_nodes.SweepNodes.of, run, config, allocation, log)
     replacer = Replacer(task, group, stop, log)
     await replacer.bench_suspects()
     number = max(await asyncio.to_thread(run.attempt_numbers), default=0)
     while True:
         number += 1
-        attempt = await asyncio.to_thread(finalize.begin, run, number, task.submission, allocation)
+        in_memory = await durability.step_to_resume()
+        attempt = await asyncio.to_thread(
+            finalize.begin, run, number, task.submission, allocation, in_memory
+        )
         attempt.gpus, attempt.mem_mb = task.gpus * task.nodes, allocation.mem_mb()
         log.begin_attempt(number, allocation.name)
         replacer.begin_attempt(number)
@@ -101,12 +107,15 @@ async def _restart_loop(
             own_checkpoints.protected(run, number),
             resume_flag.watched(run, config, number),
             forwarder.following(run, config, number),
+            durability.following(number),
             usage.recorded(task, config, group, number, log) as tally,
         ):
             attempt = await driver.run(attempt, tally)
         spares = await replacer.offer(attempt)
+        foresee = partial(finalize.foresee, run, config, attempt, allocation, spares)
+        in_memory = await durability.before_close(attempt, foresee)
         decision = await asyncio.to_thread(
-            finalize.close, run, config, attempt, allocation, log, spares
+            finalize.close, run, config, attempt, allocation, log, spares, in_memory
         )
         replacer.carry_out(decision)
         if decision.action in FINAL_STATES:

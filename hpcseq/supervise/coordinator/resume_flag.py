@@ -39,7 +39,7 @@ def had_nothing_to_resume(run: RunFolder, config: Config, attempt: int, failure:
         and not failure.step
         and _MISSING.search(message)
         and run.is_resumed_by(attempt)
-        and not run.checkpoints.last_step()
+        and not run.has_checkpoint(attempt)
     ):
         return False
     names = [Path(run.filled(word).rpartition("=")[2]).name for word in config.restart.args]
@@ -79,7 +79,7 @@ async def watched(run: RunFolder, config: Config, attempt: int) -> AsyncIterator
 
 def _older_checkpoints(run: RunFolder, attempt: int) -> list[Path]:
     """Return the checkpoints that the flag may lead to, if none of them is the run's own."""
-    if not run.is_resumed_by(attempt) or run.checkpoints.last_step():
+    if not run.is_resumed_by(attempt) or run.has_checkpoint(attempt):
         return []
     found = own_checkpoints.saved_since(run, 0)
     if found and found[0].mtime_ns >= run.attempt(1).started * 1e9:

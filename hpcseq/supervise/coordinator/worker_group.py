@@ -45,6 +45,7 @@ class WorkerGroup:
         self.reached_at = "127.0.0.1"  # the address at which other nodes have reached this one
         self.master_address = self.reached_at
         self.on_used: Callable[[int, messages.Used], None] = lambda rank, used: None
+        self.on_memory: Callable[[messages.MemoryReport], None] = lambda report: None
         self._task = task
         self._log = log
         self._rendezvous_file = task.run.rendezvous_file(task.submission, task.allocation.name)
@@ -308,6 +309,9 @@ class WorkerGroup:
             self._beats[rank] = report
             if rank == 0 and report.save_s:
                 self.save_s = report.save_s
+            return
+        if isinstance(report, messages.MemoryReport):
+            self.on_memory(report)
             return
         if isinstance(report, messages.Used):
             self.on_used(rank, report)

@@ -15,6 +15,7 @@ from hpcseq.runs.records import CheckResult
 from hpcseq.supervise import network
 from hpcseq.supervise.clock import GATHERING_S, TICK_S, AwakeClock, patience_s
 from hpcseq.supervise.keeper import checks, environment, gpu_check, prefix
+from hpcseq.supervise.keeper.holder import Holder
 from hpcseq.supervise.keeper.node_folders import NodeFolders
 from hpcseq.supervise.keeper.rank import RankProcess
 from hpcseq.supervise.keeper.starter import Starter
@@ -36,6 +37,7 @@ class Keeper:
         self._rank: RankProcess | None = None
         self._orders: asyncio.Queue[messages.Stop | messages.Save | messages.Kill] = asyncio.Queue()
         self._starter = Starter(task.run, config)
+        self._holder = Holder(task, config, report=lambda message: self._link.send(message))
         self._descendants = Descendants()
         self._folders: NodeFolders | None = None
         self._prefix_findings: list[CheckResult] | None = None
@@ -62,6 +64,8 @@ class Keeper:
                 tasks[-1].add_done_callback(_exit_on_error)
             elif isinstance(order, messages.Stop | messages.Save | messages.Kill):
                 self._orders.put_nowait(order)
+            elif isinstance(order, messages.MemoryOrder):
+                self._holder.obey(order)
             elif isinstance(order, messages.StandBy):
                 self._standing_by = asyncio.create_task(self._stand_by(order.like))
                 self._standing_by.add_done_callback(_exit_on_error)
@@ -72,6 +76,7 @@ class Keeper:
         self._orders.put_nowait(messages.Save())
         self._orders.put_nowait(messages.Kill(after_saving=True))
         await asyncio.gather(*tasks[1:], *filter(None, [self._standing_by]))
+        await self._holder.close(has_lost_coordinator=order is None)
         self._starter.dismiss_fork_server()
         if self._folders:
             self._folders.close()
@@ -175,6 +180,7 @@ class Keeper:
         watchers = (
             usage.follow(),
             self._obey(rank),
+            self._holder.serve(rank, start),
             rank.watch_output(),
             rank.follow_metrics(on_lost=lambda: self._link.send(messages.Pruned())),
             rank.watch_for_srun(),
@@ -201,9 +207,11 @@ class Keeper:
         def report(used: messages.Used) -> None:
             used.step_times = rank.heartbeat.step_times.read()
             self._link.send(used)
+            self._holder.add_sample(used)
 
         server_pid, node_ranks = self._starter.fork_server_pid, start.world_size // start.nodes
-        return UsageSampler(self._descendants, server_pid, node_ranks, gpus, report)
+        held_bytes = self._holder.held_bytes
+        return UsageSampler(self._descendants, server_pid, node_ranks, gpus, report, held_bytes)
 
     def _prepare(
         self, placement: Placement, start: messages.Start

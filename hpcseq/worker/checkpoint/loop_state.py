@@ -52,7 +52,10 @@ class LoopFile(NamedTuple):
         content = state.read(folder / LOOP_FILE)
         return cls(content["ranks"], Best(*content["best"]), content["metrics"])
 
+    @property
+    def content(self) -> dict[str, Any]:
+        """What is stored: plain types only, since loading unpickles no class."""
+        return {"ranks": self.ranks, "best": tuple(self.best), "metrics": self.metrics}
+
     def write(self, folder: Path) -> None:
-        # Plain types only, since loading unpickles no class.
-        content = {"ranks": self.ranks, "best": tuple(self.best), "metrics": self.metrics}
-        state.write(content, folder / LOOP_FILE)
+        state.write(self.content, folder / LOOP_FILE)

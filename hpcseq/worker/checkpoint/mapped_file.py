@@ -9,6 +9,8 @@ import ctypes
 import gc
 import mmap
 import os
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from hpcseq.worker import torch_internals
 
 _SMALL_BYTES = 1 << 16  # such as an optimiser's step counts, which stay on the host
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 2 << 20  # a huge page
 _MAPS = Path("/proc/self/maps")
-_MAP_FIXED, _PROT_NONE = 0x10, 0
+_MAP_FIXED, _PROT_NONE, _MADV_HUGEPAGE = 0x10, 0, 14
 
 
 class MappedFile:
@@ -51,15 +53,10 @@ class MappedFile:
         if not (kept := [storage for storage in alive if storage is not None]):
             return  # torch has unmapped the file
         done = self._addresses.start
-        for storage in sorted(kept, key=UntypedStorage.data_ptr):
-            first, last = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-            start, end = max(done, first - first % mmap.PAGESIZE), last + -last % mmap.PAGESIZE
-            _map_anonymous(done, start - done, _PROT_NONE)
-            for address in range(start, end, _CHUNK_BYTES):
-                content = ctypes.string_at(address, min(_CHUNK_BYTES, end - address))
-                _map_anonymous(address, len(content), mmap.PROT_READ | mmap.PROT_WRITE)
-                ctypes.memmove(address, content, len(content))
-            done = end
+        for pages in _pages_of(kept):
+            _map_anonymous(done, pages.start - done, _PROT_NONE)
+            _make_anonymous(pages)
+            done = pages.stop
         _map_anonymous(done, self._addresses.stop - done, _PROT_NONE)
 
     def _track(self, storage: Any, _location: str) -> Any:
@@ -68,6 +65,40 @@ class MappedFile:
         self._addresses = self._addresses or _mapping_around(storage.data_ptr())
         self._storages.append(StorageWeakRef(storage))
         return storage
+
+
+def _pages_of(storages: list[UntypedStorage]) -> list[range]:
+    """Return the pages that hold the storages, in order. Those that nearly touch are joined."""
+    spans: list[range] = []
+    for storage in sorted(storages, key=UntypedStorage.data_ptr):
+        first, last = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        start, end = first - first % mmap.PAGESIZE, last + -last % mmap.PAGESIZE
+        if spans and start <= spans[-1].stop + mmap.PAGESIZE:
+            start, end = spans[-1].start, max(end, spans.pop().stop)
+        spans.append(range(start, end))
+    return spans
+
+
+def _make_anonymous(pages: range) -> None:
+    """Copy mapped pages to new ones in their place, a huge page at a time.
+
+    A first touch costs several times the copy, and far less for one huge page than for small ones.
+    """
+    buffer, libc = ctypes.create_string_buffer(_CHUNK_BYTES), _libc()
+    first_edge = pages.start - pages.start % _CHUNK_BYTES + _CHUNK_BYTES
+    edges = range(first_edge, pages.stop, _CHUNK_BYTES)
+    for start, end in pairwise([pages.start, *edges, pages.stop]):
+        ctypes.memmove(buffer, start, end - start)
+        _map_anonymous(start, end - start, mmap.PROT_READ | mmap.PROT_WRITE)
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _MADV_HUGEPAGE)
+        ctypes.memmove(start, buffer, end - start)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    return libc
 
 
 def _mapping_around(address: int) -> range:
@@ -80,9 +111,7 @@ def _map_anonymous(address: int, size: int, protection: int) -> None:
     """Put new pages in the place of those at `address`. Python's own mmap takes no address."""
     if not size:
         return
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     where = ctypes.c_void_p(address), ctypes.c_size_t(size)
-    if libc.mmap(*where, protection, flags, -1, ctypes.c_long(0)) != address:
+    if _libc().mmap(*where, protection, flags, -1, ctypes.c_long(0)) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
