@@ -3,6 +3,7 @@
 import mmap
 import struct
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,18 +40,23 @@ class RankState:
 
 def publish(path: Path, staging: Path, rank: int) -> None:
     """Publish the state that this process keeps under that path."""
-    publish_page(_own_pages[path][:], staging, rank)
+    page = _own_pages[path]
+    publish_page(lambda size, start: page[start : start + size], staging, rank)
 
 
-def publish_page(page: bytes, staging: Path, rank: int) -> None:
-    """Copy the intact records to the staging folder, for the rank that saves the checkpoint."""
-    if not page:  # the rank keeps no state
+def publish_page(pread: Callable[[int, int], bytes], staging: Path, rank: int) -> None:
+    """Copy the intact records to the staging folder, for the rank that saves the checkpoint.
+
+    `pread` takes a size and an offset. Most of the page is untouched, and is not worth reading.
+    """
+    if not pread(1, 0):  # the rank keeps no state
         return
     with suppress(FileNotFoundError):
         records = []
-        for start in range(0, len(page), _SLOT_BYTES):
-            size, checksum = _HEADER.unpack_from(page, start)
-            record = page[start + _HEADER.size : start + _HEADER.size + size]
+        for start in range(0, _SLOTS * _SLOT_BYTES, _SLOT_BYTES):
+            header = pread(_HEADER.size, start).ljust(_HEADER.size, b"\0")
+            size, checksum = _HEADER.unpack(header)
+            record = pread(min(size, MAX_BYTES), start + _HEADER.size)
             if size and zlib.crc32(record) == checksum:
                 records.append(record)
         files.write_best_effort(staging / f"keepsakes-{rank}", msgspec.msgpack.encode(records))

@@ -13,11 +13,13 @@ from hpcseq.ipc.heartbeat import Heartbeat, SharedMemoryFolder
 from hpcseq.runs import files
 from hpcseq.runs.folder import RunFolder
 
+_load_config = cache(frozen.load)  # parsing takes milliseconds, and a restart asks four times
+
 
 def config() -> Config:
     """Return the run's frozen config, or the defaults if hpcseq did not start this program."""
     file = os.environ.get(variables.CONFIG)
-    return frozen.load(Path(file)) if file else Config()
+    return _load_config(Path(file)) if file else Config()
 
 
 def run() -> RunFolder | None:

@@ -10,6 +10,7 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -137,8 +138,7 @@ class RankChannels:
         await asyncio.to_thread(self._publish_rank_state)
 
     def _publish_rank_state(self) -> None:
-        page = os.pread(self._rank_state, os.fstat(self._rank_state).st_size, 0)
-        rank_state.publish_page(page, self._staging_dir, self._rank)
+        rank_state.publish_page(partial(os.pread, self._rank_state), self._staging_dir, self._rank)
 
     def _save_is(self, state: EmergencySaveState) -> bool:
         return bool(self.heartbeat.emergency_save == state)

@@ -20,6 +20,7 @@ _FIRST_PAUSE_S, _PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2, 10
 _SAMPLE_SHARE, _PSS_SHARE = 0.001, 0.001
 _PSS_CREDIT_S = 0.1  # may be spent ahead of that share, so that a short run is read often
 _PSS_STALE_S = 60  # a page that a fork copies on writing changes no RSS
+_PSS_AFTER_FORK_S = 0.5  # reading it holds the mmap lock, which would slow a restart
 _MAXRSS_PER_KB = 1 if sys.platform == "linux" else 1024
 _CLIENTS = ("docker", "podman-remote")  # a daemon starts their containers, outside the rank's tree
 
@@ -44,6 +45,7 @@ class UsageSampler:
         self._cpu, self._memory = CpuMeter(), memory.MemoryMeter(node_ranks)
         self._residents: Mapping[int, memory.Resident] = {}
         self._pss_due_at = -math.inf  # infinite while it is being read
+        self._pss_from = self._began_at + (_PSS_AFTER_FORK_S if fork_server_pid() else 0)
         self._pss_read_at, self._pss_read_of = -math.inf, self._residents
         self._client_s = 0.0  # for how long one of `_CLIENTS` has run
         self._has_finished = False
@@ -84,7 +86,7 @@ class UsageSampler:
         is_stale = now - self._pss_read_at > _PSS_STALE_S or self._memory.has_changed(
             self._pss_read_of
         )
-        if is_stale and now >= self._pss_due_at and self._memory.is_in_doubt:
+        if is_stale and now >= max(self._pss_from, self._pss_due_at) and self._memory.is_in_doubt:
             self._pss_read_at, self._pss_read_of = now, self._residents
             self._start_reading_pss()
 
