@@ -71,7 +71,7 @@ class StepTimer:
 
     def __init__(self, shared: SharedStepTimes, objects: Iterable[object], has_peers: bool) -> None:
         """Start timing. `objects` hold the parameters."""
-        parameters = list(weight_watch.parameters_of(objects))
+        parameters = weight_watch.parameters_of(objects)
         self._shared = shared
         self._clock = clock = device_clock.of(parameters)
         self.data, self._collectives = Stopwatch(clock), Stopwatch(clock)

@@ -8,8 +8,8 @@ Only parameters count. Buffers, optimiser state and plain values may well be inf
 
 import math
 import time
-from collections.abc import Iterable, Iterator
-from operator import is_
+from collections.abc import Iterable
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ from hpcseq.worker.checkpoint import checksums, state
 _FETCH_EVERY_S = 10  # a fetch waits for the GPU
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _COMPLEX_DTYPES = (torch.complex64, torch.complex128)
+_SMALL_BYTES = 1 << 15
+_SIGNATURE = (Tensor.data_ptr, Tensor.numel, attrgetter("requires_grad"))
+_Kind = tuple[torch.device, torch.dtype, bool]  # the last is `requires_grad`
 
 
 class WeightWatch:
@@ -37,6 +40,7 @@ class WeightWatch:
         self._found: list[Tensor] = []  # holding them keeps their ids unique
         self._is_watched: dict[int, bool] = {}
         self._watched: list[Tensor] = []
+        self._groups = _Groups([])
         self._has_lazy = False
         self.was_diverged = _is_mostly_nan(parameters_of(self._objects))
         self._find(allows_nan=are_valid and not self.was_diverged)
@@ -68,19 +72,16 @@ class WeightWatch:
     def release(self) -> None:
         """Let go of the weights, whose memory the program may need. What was observed is kept."""
         self._objects, self._found, self._watched, self._is_watched = [], [], [], {}
+        self._groups = _Groups([])
 
     @torch.no_grad()
     def _flags(self) -> list[Tensor]:
         """Return booleans, on the weights' devices, of which one is set if a weight is bad."""
-        groups: dict[tuple[torch.device, torch.dtype, bool], list[Tensor]] = {}
-        for parameter in self._watched:
-            values = _values(parameter)
-            if _has_memory(values):
-                key = values.device, values.dtype, parameter.requires_grad
-                groups.setdefault(key, []).append(values)
+        if not self._groups.are_current():
+            self._groups = _Groups(self._watched)
         flags = []
-        for (_, dtype, is_trained), tensors in groups.items():
-            if dtype in _DTYPES and (suspects := _suspects(tensors)):
+        for (_, _, is_trained), tensors in self._groups.read().items():
+            if suspects := _suspects(tensors):
                 largest = torch_internals.norms(suspects, math.inf).max()
                 # A frozen parameter may be a mask, which gains infinities on purpose.
                 flags.append(~largest.isfinite() if is_trained else largest.isnan())
@@ -89,7 +90,7 @@ class WeightWatch:
     @torch.no_grad()
     def _find(self, allows_nan: bool = False) -> None:
         """Look the parameters up again, since lazy modules, FSDP and programs replace them."""
-        found = list(parameters_of(self._objects))
+        found = parameters_of(self._objects)
         is_same = len(found) == len(self._found) and all(map(is_, found, self._found))
         if is_same and not self._has_lazy:
             return
@@ -100,21 +101,69 @@ class WeightWatch:
             for key, each in ready.items()
         }
         self._watched = [each for key, each in ready.items() if self._is_watched[key]]
+        self._groups = _Groups(self._watched)
         self._found, self._has_lazy = found, any(map(_is_lazy, found))
 
 
-def parameters_of(objects: Iterable[object], looks_inside: bool = True) -> Iterator[Tensor]:
-    """Yield the objects' parameters. One may come more than once."""
+class _Groups:
+    """Sorts parameters into groups that can share kernels, and joins each group's small ones.
+
+    It holds views of the small ones only, so a program can still free the memory of the others.
+    """
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self._small: list[Tensor] = []
+        self._others: list[Tensor] = []
+        self._views: dict[_Kind, list[Tensor]] = {}
+        for each in parameters:
+            if _is_small(each):
+                self._small.append(each)
+                kind = each.device, each.dtype, each.requires_grad
+                self._views.setdefault(kind, []).append(each.detach().view(-1))
+            else:
+                self._others.append(each)
+        self._signature = self._sign()
+        # On a CPU, new memory in each step would cost more than the copy.
+        with torch.inference_mode(False):
+            self._joined = {
+                kind: views[0].new_empty(sum(map(len, views)))
+                for kind, views in self._views.items()
+            }
+
+    def are_current(self) -> bool:
+        """Return whether the views still show their parameters."""
+        return self._sign() == self._signature
+
+    def read(self) -> dict[_Kind, list[Tensor]]:
+        """Return, for each group, tensors that hold its values as they are now."""
+        groups = {
+            kind: [torch.cat(views, out=self._joined[kind])] for kind, views in self._views.items()
+        }
+        for parameter in self._others:
+            values = _values(parameter)
+            if values.dtype in _DTYPES and _has_memory(values):
+                kind = values.device, values.dtype, parameter.requires_grad
+                groups.setdefault(kind, []).append(values)
+        return groups
+
+    def _sign(self) -> list[list[int]]:
+        return [list(map(read, self._small)) for read in _SIGNATURE]
+
+
+def parameters_of(objects: Iterable[object], looks_inside: bool = True) -> list[Tensor]:
+    """Return the objects' parameters. One may come more than once."""
+    found: list[Tensor] = []
     for item in objects:
         if isinstance(item, nn.Module):
-            yield from torch_internals.parameters(item)
+            found += torch_internals.parameters(item)
         elif isinstance(item, torch.optim.Optimizer):
             for group in item.param_groups:
-                yield from group["params"]
+                found += group["params"]
         elif isinstance(item, nn.Parameter):
-            yield item
+            found.append(item)
         elif looks_inside:
-            yield from parameters_of(list(getattr(item, "__dict__", {}).values()), False)
+            found += parameters_of(list(getattr(item, "__dict__", {}).values()), False)
+    return found
 
 
 def _is_lazy(parameter: Tensor) -> bool:
@@ -151,6 +200,16 @@ def _largest(parameter: Tensor) -> float:
     return torch_internals.norms([values], math.inf).item() if is_suspect else 0
 
 
+def _is_small(parameter: Tensor) -> bool:
+    """Return whether a parameter is best read from a copy that it shares with others."""
+    return (
+        type(parameter) is nn.Parameter
+        and parameter.dtype in _DTYPES
+        and parameter.is_contiguous()
+        and 0 < parameter.nbytes <= parameter.untyped_storage().nbytes() <= _SMALL_BYTES
+    )
+
+
 def _local(parameter: Tensor) -> Tensor:
     is_sharded = type(parameter) is not nn.Parameter and state.is_sharded(parameter)
     return parameter.to_local() if is_sharded else parameter  # type: ignore[attr-defined]
@@ -172,8 +231,8 @@ def _suspects(tensors: list[Tensor]) -> list[Tensor]:
     if not _is_on_host(tensors[0]):
         return tensors
     # On a CPU this norm is twenty times as fast as the largest magnitude, but it may overflow.
-    are_finite = torch_internals.norms(tensors, 2).isfinite().tolist()
-    return [each for each, is_finite in zip(tensors, are_finite, strict=True) if not is_finite]
+    norms = torch_internals.norms(tensors, 2).tolist()
+    return [each for each, norm in zip(tensors, norms, strict=True) if not math.isfinite(norm)]
 
 
 def _is_on_host(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from hpcseq.worker import weight_watch
 from hpcseq.worker.weight_watch import WeightWatch
@@ -31,8 +32,10 @@ def verdict(watch):
 @pytest.mark.parametrize(
     "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
 )
-def test_one_bad_value_is_found(device, dtype, value):
-    model = holding(torch.ones(70, 99, dtype=dtype).T)
+@pytest.mark.parametrize("is_small", [False, True])
+def test_one_bad_value_is_found(device, dtype, value, is_small):
+    ones = torch.ones(62, 62, dtype=dtype) if is_small else torch.ones(70, 99, dtype=dtype).T
+    model = holding(ones)
     watch = WeightWatch([model])
     assert verdict(watch) is None
     model[0].data[50, 60] = value
@@ -54,6 +57,55 @@ def test_weights_are_found_wherever_they_are_held(wrap):
     watch = WeightWatch([wrap(model)])
     model.weight.data[0, 0] = math.nan
     assert verdict(watch) == 1
+
+
+def grow(model):
+    model[0].data = model[0].data.as_strided([4], [1])
+
+
+def free_and_refill(model):
+    model[0].untyped_storage().resize_(0)
+    model[0].untyped_storage().resize_(16).fill_(0)
+
+
+REARRANGEMENTS = {
+    "new data": lambda model: setattr(model[0], "data", torch.ones(2)),
+    "another dtype": lambda model: model.half(),
+    "a replaced parameter": lambda model: model.__setitem__(0, nn.Parameter(torch.ones(2))),
+    "swapped": lambda model: torch.utils.swap_tensors(model[0], nn.Parameter(torch.ones(2))),
+    "a longer view": grow,
+    "new memory": free_and_refill,
+    "unfrozen": lambda model: model.requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("name", REARRANGEMENTS)
+def test_a_small_parameter_is_followed(device, name):
+    model = holding(torch.ones(4)[:2], is_trained=name != "unfrozen")
+    watch = WeightWatch([model])
+    assert verdict(watch) is None
+    REARRANGEMENTS[name](model)
+    assert verdict(watch) is None
+    model[0].data[-1] = math.inf
+    assert verdict(watch) == 1
+
+
+def test_a_small_parameter_may_be_freed_later(device):
+    model = holding(torch.ones(1000))
+    with torch.inference_mode():
+        watch = WeightWatch([model])
+    assert verdict(watch) is None
+    model[0].untyped_storage().resize_(0)
+    assert verdict(watch) is None
+
+
+def test_the_memory_of_a_large_parameter_is_not_held():
+    flat = torch.ones(100_000)
+    model, memory = holding(flat[:2]), StorageWeakRef(flat.untyped_storage())
+    watch = WeightWatch([model])
+    assert verdict(watch) is None
+    model[0].data = flat = torch.ones(2)
+    assert memory.expired()
 
 
 def freed():

@@ -1,48 +1,93 @@
 """Checksums of tensors, computed on their devices at the speed of memory.
 
-A tensor's bytes are laid out as rows of 64-bit words, and summed as integers. Only the sums reach
-the host. The rows' lengths are prime, so that they line up with no dimension of a model.
+On a GPU, a tensor's bytes are laid out as rows of 64-bit words, and summed as integers. Only the
+sums reach the host. The rows' lengths are prime, so that they line up with no dimension of a model.
 """
 
+import ctypes
 import hashlib
 import io
-import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 
 _WORD_BYTES, _ROW_WORDS, _LAST_ROW_WORDS = 8, 1021, 509
+# Below these sizes, copying a tensor next to others takes less time than a call of its own.
+_SMALL_ON_HOST_BYTES, _SMALL_ON_DEVICE_BYTES = 1 << 11, 1 << 19
+_BATCH_BYTES = 1 << 23  # of a GPU's memory, for those copies
 
 
 class Checksum:
     """One checksum of many tensors, cheap enough for every step: a single read of each.
 
-    It holds views, so it follows writes but not a change of storage. It skips the tensors
-    that `_memory_of` cannot view, and misses values that only swap places within a column.
+    It holds views, so it follows writes but not a change of storage. After such a change it must
+    not be computed. It skips the tensors that `_memory_of` cannot view.
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._parts: dict[torch.device, tuple[list[Tensor], list[Tensor]]] = {}
+        by_device: dict[torch.device, list[Tensor]] = {}
         for tensor in tensors:
-            if (content := _memory_of(tensor)) is not None:
-                tables, edges = self._parts.setdefault(tensor.device, ([], []))
-                head, table, tail = _cut(content)
-                tables += [table] if len(table) else []
-                edges += [edge for edge in (head, tail) if len(edge)]
-        for device, (tables, edges) in self._parts.items():
-            size = len(tables) * _ROW_WORDS * _WORD_BYTES + sum(map(len, edges))
-            padding = -size % (_LAST_ROW_WORDS * _WORD_BYTES)
-            edges.append(torch.zeros(padding, dtype=torch.uint8, device=device))
+            if (content := _memory_of(tensor)) is not None and len(content):
+                by_device.setdefault(tensor.device, []).append(content)
+        self._parts = [
+            HostHash(contents) if device.type == "cpu" else DeviceSums(contents)
+            for device, contents in by_device.items()
+        ]
 
-    def compute(self) -> int:
-        """Waits for the devices' current streams."""
-        checksum = 0
-        for tables, edges in self._parts.values():
-            if len(content := torch.cat([*(t.sum(0).view(torch.uint8) for t in tables), *edges])):
-                sums = content.view(torch.int64).view(-1, _LAST_ROW_WORDS).sum(0)
-                checksum = zlib.crc32(to_host(sums), checksum)
-        return checksum
+    def compute(self) -> bytes:
+        """Return the checksum, which is empty for no tensors. Waits for the current streams."""
+        return b"".join(part.compute() for part in self._parts)
+
+
+class HostHash:
+    """A hash of byte tensors in the host's memory."""
+
+    def __init__(self, contents: list[Tensor]) -> None:
+        self._contents = contents  # which keep the memory alive
+        # `Tensor.numpy` would forbid the program to resize the tensor.
+        views: list[Any] = [
+            (ctypes.c_char * len(each)).from_address(each.data_ptr()) for each in contents
+        ]
+        self._small = [each for each in views if len(each) < _SMALL_ON_HOST_BYTES]
+        self._large = [each for each in views if len(each) >= _SMALL_ON_HOST_BYTES]
+
+    def compute(self) -> bytes:
+        hashes = map(xxhash.xxh3_64_digest, [b"".join(self._small), *self._large])
+        return xxhash.xxh3_64_digest(b"".join(hashes))
+
+
+class DeviceSums:
+    """Sums of byte tensors on one device. They miss values that only swap places within a column.
+
+    A large tensor takes one kernel, and small ones share theirs. Every call launches the same ones.
+    """
+
+    def __init__(self, contents: list[Tensor]) -> None:
+        self._tables: list[Tensor] = []
+        pieces = []
+        for content in contents:
+            if len(content) < _SMALL_ON_DEVICE_BYTES:
+                pieces.append(content)
+            else:
+                head, table, tail = _cut(content)
+                self._tables.append(table)
+                pieces += [edge for edge in (head, tail) if len(edge)]
+        self._batches = _in_batches(pieces)
+        for batch in self._batches:
+            padding = -sum(map(len, batch)) % (_ROW_WORDS * _WORD_BYTES)
+            batch.append(contents[0].new_zeros(padding))
+        words = (len(self._tables) + len(self._batches)) * _ROW_WORDS
+        self._padding = contents[0].new_zeros(-words % _LAST_ROW_WORDS, dtype=torch.int64)
+
+    def compute(self) -> bytes:
+        sums = [table.sum(0) for table in self._tables]
+        for batch in self._batches:
+            sums.append(torch.cat(batch).view(torch.int64).view(-1, _ROW_WORDS).sum(0))
+        total = torch.cat([*sums, self._padding]).view(-1, _LAST_ROW_WORDS).sum(0)
+        return xxhash.xxh3_64_digest(to_host(total))
 
 
 def digest(tensor: Tensor) -> bytes:
@@ -73,6 +118,8 @@ def _memory_of(tensor: Tensor) -> Tensor | None:
     """Return a view of a tensor's memory, or None unless it is plain, with no gaps or overlaps."""
     if not is_plain(tensor):
         return None
+    if tensor.is_contiguous():
+        return flat_bytes(tensor)
     axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     in_order = tensor.detach().permute(axes)
     return flat_bytes(in_order) if in_order.is_contiguous() else None
@@ -85,6 +132,19 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 def to_host(tensor: Tensor) -> bytes:
     return tensor.cpu().numpy().tobytes()
+
+
+def _in_batches(contents: list[Tensor]) -> list[list[Tensor]]:
+    """Split byte tensors, in their order, into lists of at most `_BATCH_BYTES`."""
+    batches: list[list[Tensor]] = []
+    room = 0
+    for content in contents:
+        if len(content) > room:
+            batches.append([])
+            room = _BATCH_BYTES
+        batches[-1].append(content)
+        room -= len(content)
+    return batches
 
 
 def _cut(content: Tensor) -> tuple[Tensor, Tensor, Tensor]:

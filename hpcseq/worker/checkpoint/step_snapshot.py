@@ -6,19 +6,23 @@ snapshot is valid until one of those is written.
 """
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch import Tensor, nn
+import xxhash
+from torch import Tensor
 
-from hpcseq.worker import nccl, torch_internals
-from hpcseq.worker.checkpoint import checksums, flattening, per_rank, state
-from hpcseq.worker.checkpoint.checksums import Checksum
+from hpcseq.worker import nccl, torch_internals, weight_watch
+from hpcseq.worker.checkpoint import checksums, flattening, per_rank, state, state_parts
+from hpcseq.worker.checkpoint.flattening import Flattened
+from hpcseq.worker.checkpoint.in_place import Addresses, InPlace
 from hpcseq.worker.checkpoint.state import Objects
+from hpcseq.worker.checkpoint.state_parts import PartName, StateReader
 
 _COPIED_BYTES = 1 << 20  # of tensors, in all
 
@@ -43,41 +47,66 @@ class SnapshotData(NamedTuple):
 
 
 class _Copy(NamedTuple):
-    structure: bytes  # see `flattening`
-    tensors: dict[int, tuple[str, list[int]]]  # dtype and shape, by their index in the structure
+    parts: list[tuple[PartName, bytes, int]]  # each one's compressed structure and tensor count
+    tensors: dict[int, tuple[str, list[int]]]  # dtype and shape, by their index among all parts'
     content: bytes  # of those tensors, one after the other
+
+
+class _Part:
+    """One part of the state at the end of one step. See `state_parts`."""
+
+    in_place: InPlace
+
+    def __init__(self, flattened: Flattened, last: "_Part | None") -> None:
+        # While it holds all its tensors, no new one can get the address of one of them.
+        self.structure, self.tensors = flattened
+        self.addresses = Addresses.of(self.tensors)
+        if last and last.structure != self.structure:
+            last = None
+        # A table's structure is large and repetitive, and is copied several times in each step.
+        self.compressed: bytes = last.compressed if last else zlib.compress(self.structure, 1)
+        self.may_be_copied: list[int] = []  # the indices of what is neither weight nor moment
+
+    def find_other_tensors(self, weights: Callable[[], set[int]], last: "_Part | None") -> None:
+        """Set `may_be_copied`. `weights` returns the parameters' addresses, which takes long."""
+        if last and last.addresses == self.addresses:
+            self.may_be_copied = last.may_be_copied
+        else:
+            starts = enumerate(self.addresses.starts)
+            self.may_be_copied = [index for index, start in starts if start not in weights()]
+
+    def leave_in_place(self, copied: set[int], last: "_Part | None") -> None:
+        """Checksum the tensors whose indices are not among `copied`."""
+        tensors, addresses = self.tensors, self.addresses
+        if copied:
+            left = [index for index in range(len(tensors)) if index not in copied]
+            tensors, addresses = [tensors[index] for index in left], addresses.select(left)
+        self.in_place = InPlace(tensors, addresses, last.in_place if last else None)
 
 
 class StepSnapshot:
     """One rank's objects at the end of one step. Taking it waits for the GPU."""
 
     def __init__(self, objects: Objects, previous: "StepSnapshot | None" = None) -> None:
-        """Take a snapshot. `previous` lends its checksum's views, if no tensor has moved."""
+        """Take a snapshot. A `previous` one of the same objects saves most of the work."""
         nccl.check_not_aborted()
         self._objects = objects
-        self._plain_modules: list[str] = []
-        states = {}
-        for name, item in objects.items():
-            plain = (
-                torch_internals.plain_module_state(item) if isinstance(item, nn.Module) else None
-            )
-            if plain is None:
-                states[name] = state.of(item)
-            else:
-                states[name] = plain
-                self._plain_modules.append(name)
-        structure, tensors = flattening.flatten(states)
-        copied = _choose_copied(tensors, states, objects)
-        self._in_place = [each for index, each in enumerate(tensors) if index not in copied]
-        self.addresses = _addresses(self._in_place)
-        self._write_counts = _write_counts(self._in_place)
-        self.checksum: Checksum
-        if previous and previous.addresses == self.addresses:
-            self.checksum = previous.checksum
-        else:
-            self.checksum = Checksum(self._in_place)
-        copy = msgspec.msgpack.encode(_pack(structure, copied))
-        self.data = SnapshotData(self.checksum.compute(), zlib.crc32(copy), copy)
+        self.reader: StateReader = previous.reader if previous else StateReader(objects)
+        last = previous.parts if previous else {}
+        flattened, self._plain_modules = self.reader.read()
+        weights = cache(partial(_addresses_of_weights, objects))
+        self.parts: dict[PartName, _Part] = {}
+        for name, each in flattened.items():
+            self.parts[name] = part = _Part(each, last.get(name))
+            if not name.is_moments:
+                part.find_other_tensors(weights, last.get(name))
+        copied = _choose_copied(self.parts)
+        for name, part in self.parts.items():
+            part.leave_in_place(copied[name], last.get(name))
+        self._in_place = [part.in_place for part in self.parts.values()]
+        in_place = b"".join(each.checksum for each in self._in_place)
+        copy = msgspec.msgpack.encode(_pack(self.parts, copied))
+        self.data = SnapshotData(_as_number(in_place), _as_number(copy), copy)
         self._device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
     @contextmanager
@@ -95,9 +124,14 @@ class StepSnapshot:
         """Return the objects' states on the rank that `data` came from."""
         copy = msgspec.msgpack.decode(data.copy, type=_Copy)
         copied, in_place = dict(_unpack(copy)), iter(self._detached)
-        indices = range(len(copied) + len(self._in_place))
-        tensors = [copied[index] if index in copied else next(in_place) for index in indices]
-        states: dict[str, Any] = flattening.unflatten(copy.structure, tensors)
+        indices = range(len(copied) + len(self._detached))
+        tensors = (copied[index] if index in copied else next(in_place) for index in indices)
+        states = state_parts.join(
+            {
+                name: flattening.unflatten(zlib.decompress(structure), list(islice(tensors, count)))
+                for name, structure, count in copy.parts
+            }
+        )
         for name in self._plain_modules:
             whole = self._objects[name].state_dict()  # which also has the modules' versions
             if whole.keys() != states[name].keys():
@@ -124,7 +158,7 @@ class StepSnapshot:
 
     @cached_property
     def _detached(self) -> list[Tensor]:
-        return [each.detach() for each in self._in_place]
+        return [each.detach() for part in self._in_place for each in part.tensors]
 
     @contextmanager
     def _on_a_new_stream(self) -> Iterator[None]:
@@ -137,62 +171,59 @@ class StepSnapshot:
             yield
 
     def _check(self) -> None:
-        # A write through `.data` is not counted, which is what the checksum is for.
-        if (
-            _addresses(self._in_place) != self.addresses
-            or _write_counts(self._in_place) != self._write_counts
-            or self.checksum.compute() != self.data.in_place_checksum
-            or any(map(state.is_sharded, self._in_place))  # the other shards are out of reach
-        ):
-            raise SnapshotOutdated
+        for part in self._in_place:
+            # The other shards of a sharded tensor are out of reach.
+            if not part.is_unchanged() or any(map(state.is_sharded, part.tensors)):
+                raise SnapshotOutdated
 
 
-def _addresses(tensors: list[Tensor]) -> list[tuple[int, int]]:
-    """Return where each tensor starts, and how many elements it has."""
-    return [(state.address(each), each.numel()) for each in tensors]
+def _as_number(content: bytes) -> int:
+    """Return a checksum that fits into a signed 64-bit integer."""
+    return xxhash.xxh3_64_intdigest(content) >> 1
 
 
-def _write_counts(tensors: list[Tensor]) -> list[int]:
-    return [torch_internals.write_count(each) for each in tensors if not each.is_inference()]
+def _addresses_of_weights(objects: Objects) -> set[int]:
+    parameters = weight_watch.parameters_of(objects.values(), looks_inside=False)
+    return set(Addresses.of(parameters).starts)
 
 
-def _choose_copied(
-    tensors: list[Tensor], states: Mapping[str, Any], objects: Objects
-) -> dict[int, Tensor]:
-    """Return the smallest of the tensors that are neither weights nor moments, by their index."""
-    parameters = set(map(state.address, state.parameters_of(objects)))
-    moments = set()
-    for name, item in objects.items():
-        if isinstance(item, torch.optim.Optimizer):
-            moments |= {id(each) for _, each in state.tensors_by_path(states[name].get("state"))}
+def _choose_copied(parts: Mapping[PartName, _Part]) -> dict[PartName, set[int]]:
+    """Return, for each part, the indices of the tensors to copy. The smallest come first."""
     sizes = [
-        (each.nbytes, index)
-        for index, each in enumerate(tensors)
-        if id(each) not in moments
-        and state.address(each) not in parameters
-        and checksums.is_plain(each)
+        (part.tensors[index].nbytes, name, index)
+        for name, part in parts.items()
+        for index in part.may_be_copied
+        if checksums.is_plain(part.tensors[index])
     ]
-    chosen, room = {}, _COPIED_BYTES
-    for size, index in sorted(sizes):
+    chosen: dict[PartName, set[int]] = {name: set() for name in parts}
+    room = _COPIED_BYTES
+    for size, name, index in sorted(sizes):
         room -= size
         if room < 0:
             break
-        chosen[index] = tensors[index]
+        chosen[name].add(index)
     return chosen
 
 
-def _pack(structure: bytes, tensors: Mapping[int, Tensor]) -> _Copy:
-    """Copy the tensors to the host, in one transfer for each device."""
-    by_device: dict[torch.device, dict[int, Tensor]] = {}
-    for index, each in tensors.items():
-        by_device.setdefault(each.device, {})[index] = each
-    kinds, contents = {}, []
-    for group in by_device.values():
-        for index, each in group.items():
-            kinds[index] = (str(each.dtype).removeprefix("torch."), list(each.shape))
-        joined = torch.cat([checksums.flat_bytes(each) for each in group.values()])
-        contents.append(checksums.to_host(joined))
-    return _Copy(structure, kinds, b"".join(contents))
+def _pack(parts: Mapping[PartName, _Part], copied: Mapping[PartName, set[int]]) -> _Copy:
+    """Copy the chosen tensors to the host, in one transfer for each device and dtype."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    first = 0
+    for name, part in parts.items():
+        for index in sorted(copied[name]):
+            tensor = part.tensors[index]
+            groups.setdefault((tensor.device, tensor.dtype), {})[first + index] = tensor
+        first += len(part.tensors)
+    kinds: dict[int, tuple[str, list[int]]] = {}
+    contents = []
+    for (_, dtype), group in groups.items():
+        dtype_name = str(dtype).removeprefix("torch.")
+        kinds |= {index: (dtype_name, list(each.shape)) for index, each in group.items()}
+        joined = torch_internals.concatenate(list(group.values()))
+        # `to_host` would forbid the program to resize a tensor that it is given a view of.
+        contents.append(checksums.to_host(checksums.flat_bytes(joined).clone()))
+    structures = [(name, part.compressed, len(part.tensors)) for name, part in parts.items()]
+    return _Copy(structures, kinds, b"".join(contents))
 
 
 def _unpack(copy: _Copy) -> Iterator[tuple[int, Tensor]]:

@@ -4,14 +4,15 @@ from copy import deepcopy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
-from hpcseq.worker.checkpoint import checksums
+from hpcseq.worker.checkpoint import flattening
 from hpcseq.worker.checkpoint.step_snapshot import SnapshotOutdated, StepSnapshot
 
 
@@ -82,6 +83,7 @@ NOTICED = {
     "a large buffer through numpy": lambda o: o["model"].bank.numpy()[500].fill(0),
     "a rolled buffer": lambda o: o["model"].bank.data[1:].copy_(o["model"].bank[1:].roll(1, 0)),
     "a moment through data": lambda o: moments(o)["exp_avg"].data[9:].zero_(),
+    "a transposed weight": lambda o: o["model"][0].weight.detach().t_(),
     "a new layer": lambda o: o["model"].append(nn.Linear(1, 1)),
 }
 
@@ -125,14 +127,145 @@ def test_a_write_during_the_save_is_noticed():
         NOTICED["one weight through data"](objects)
 
 
-@given(st.integers(0, 9), st.integers(1, 40_000), st.floats(0, 1, exclude_max=True))
-def test_a_checksum_covers_every_byte_of_a_view_and_no_other(start, size, share):
-    memory = torch.zeros(start + size + 1, dtype=torch.uint8)
-    view = memory[start:-1]
-    checksum = checksums.Checksum([view])
-    before = checksum.compute(), checksums.digest(view)
-    memory[:start] = memory[-1] = 1
-    assert (checksum.compute(), checksums.digest(view.clone())) == before
-    view[int(share * size)] = 128
-    assert checksum.compute() != before[0]
-    assert checksums.digest(view) != before[1]
+def test_freed_memory_is_not_read():
+    objects = trained()
+    snapshot = StepSnapshot(objects)
+    objects["model"].bank.untyped_storage().resize_(0)
+    with pytest.raises(SnapshotOutdated):
+        saved(snapshot)
+
+
+def test_the_program_can_still_resize_its_tensors():
+    holder = Holder(copied=torch.zeros(2), in_place=torch.zeros(300_000))
+    StepSnapshot({"own": holder})
+    for each in holder.values.values():
+        assert each.resize_(400_000).untyped_storage().nbytes() == 1_600_000
+
+
+def test_small_tensors_of_any_type_are_copied_under_autocast():
+    dtypes = [torch.half, torch.bfloat16, torch.float8_e5m2, torch.cfloat, torch.uint16, torch.bool]
+    values = {
+        str(dtype): [torch.arange(6).view(2, 3).to(dtype).T, torch.ones([]).to(dtype)]
+        for dtype in dtypes
+    }
+    with torch.autocast("cpu"):
+        snapshot = StepSnapshot({"own": Holder(**values)})
+    assert_close(saved(snapshot)["own"], values, rtol=0, atol=0)
+
+
+def inference_tensor():
+    with torch.inference_mode():
+        return torch.ones(300_000)
+
+
+@pytest.mark.parametrize("other", [torch.eye(2).to_sparse, inference_tensor])
+def test_a_tensor_with_no_address_or_write_count_hides_no_write_to_another(other):
+    objects = {"own": Holder(other=other(), gaps=torch.zeros(600_000)[::2])}
+    snapshot = StepSnapshot(objects, StepSnapshot(objects))
+    saved(snapshot)
+    objects["own"].values["gaps"].add_(1)
+    with pytest.raises(SnapshotOutdated):
+        saved(snapshot)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_followed():
+    model = torch.jit.script(nn.Sequential(nn.Linear(2, 2)))
+    snapshot = StepSnapshot({"model": model})
+    getattr(model, "0").bias = nn.Parameter(torch.ones(2))
+    assert_close(saved(StepSnapshot({"model": model}, snapshot))["model"], model.state_dict())
+
+
+def rename(table, old, new):
+    table[new] = table.pop(old)
+
+
+def add_to_state(module, state, prefix, _):
+    state[prefix + "added"] = 1
+
+
+def grown(o):
+    whole = o["own"].values.setdefault("whole", torch.randn(400_000))
+    o["own"].values["part"] = whole[: len(o["own"].values.get("part", whole[:300_000])) + 10]
+
+
+def as_counting(module):
+    module.__class__, module.seen = type("Counted", (Counting, type(module)), {}), [0]
+
+
+def last_layer(o):
+    return o["model"][-1]
+
+
+# Each of these can follow any other.
+REARRANGEMENTS = {
+    "a write": lambda o: [each.data.add_(1) for each in o["model"].parameters()],
+    "new data": lambda o: setattr(o["model"][0].bias, "data", torch.randn(300)),
+    "moved memory": lambda o: o["model"][0].weight.share_memory_(),
+    "another dtype": lambda o: o["model"].double(),
+    "a replaced weight": lambda o: setattr(o["model"][0], "bias", nn.Parameter(torch.randn(300))),
+    "an added weight": lambda o: setattr(last_layer(o), "gain", nn.Parameter(torch.randn(2))),
+    "a tied weight": lambda o: setattr(last_layer(o), "tied", o["model"][0].weight),
+    "a replaced buffer": lambda o: setattr(o["model"], "queue", torch.randn(1000, 8)),
+    "a reshaped buffer": lambda o: o["model"].queue is None or o["model"].queue.t_(),
+    "a buffer set to None": lambda o: setattr(o["model"], "queue", None),
+    "a buffer now saved": lambda o: o["model"].register_buffer("cache", o["model"].cache),
+    "a buffer not saved": lambda o: o["model"].register_buffer("bank", o["model"].bank, False),
+    "an added layer": lambda o: o["model"].append(nn.Linear(1, 1)),
+    "a replaced layer": lambda o: o["model"].__setitem__(1, nn.BatchNorm1d(3)),
+    "a removed layer": lambda o: o["model"].__delitem__(slice(2, None)),
+    "a renamed layer": lambda o: rename(layers := o["heads"]._modules, *layers, f"{[*layers]}"),
+    "a parametrisation": lambda o: parametrize.register_parametrization(
+        o["model"][1], "weight", nn.Identity()
+    ),
+    "a hook": lambda o: o["average"].module.register_state_dict_post_hook(add_to_state),
+    "another class": lambda o: o["heads"].apply(lambda m: type(m) is nn.Linear and as_counting(m)),
+    "a replaced moment": lambda o: moments(o).update(exp_avg=torch.randn(300, 50)),
+    "a moment's new data": lambda o: setattr(moments(o)["exp_avg"], "data", torch.randn(300, 50)),
+    "a renamed moment": lambda o: rename(m := moments(o), last := [*m][-1], f"{last}'"),
+    "a count in the moments": lambda o: moments(o).update(count=moments(o).get("count", 0) + 1),
+    "a list in the moments": lambda o: moments(o).setdefault("history", []).append(1),
+    "reordered parameters": lambda o: o["optimizer"].param_groups[0]["params"].reverse(),
+    "a reloaded optimiser": lambda o: o["optimizer"].load_state_dict(
+        deepcopy(o["optimizer"].state_dict())
+    ),
+    "a group's value": lambda o: o["optimizer"].param_groups[0].update(eps=torch.rand(1).item()),
+    "a growing view": grown,
+    "a new small tensor": lambda o: o["own"].values.update(flags=torch.randn(3)),
+}
+
+
+def check_after_each(names):
+    torch.manual_seed(0)
+    objects = trained() | {"heads": nn.ModuleDict({"first": nn.Linear(2, 2)})}
+    snapshot = StepSnapshot(objects)
+    for name in names:
+        REARRANGEMENTS[name](objects)
+        snapshot = StepSnapshot(objects, snapshot)
+        assert snapshot.data == StepSnapshot(objects).data
+    expected = {name: item.state_dict() for name, item in objects.items()}
+    found, expected = flattening.flatten(saved(snapshot)), flattening.flatten(expected)
+    assert found.structure == expected.structure
+    assert all(map(torch.equal, found.tensors, expected.tensors))
+
+
+@pytest.mark.parametrize("name", REARRANGEMENTS)
+def test_a_snapshot_follows_a_rearranged_state(name):
+    check_after_each([name, name])
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(list(REARRANGEMENTS)), min_size=2, max_size=8))
+def test_a_snapshot_is_the_same_with_and_without_the_previous_one(names):
+    check_after_each(names)
+
+
+def test_tables_whose_tensors_are_only_written_are_not_taken_apart_again():
+    objects = trained()
+    first = StepSnapshot(objects)
+    objects["optimizer"].step()
+    second = StepSnapshot(objects, first)
+    for name in [("model", False), ("optimizer", True)]:
+        assert second.parts[name].tensors is first.parts[name].tensors
+        assert second.parts[name].in_place.views is first.parts[name].in_place.views
+    assert second.data.in_place_checksum != first.data.in_place_checksum
