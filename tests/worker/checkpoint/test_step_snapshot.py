@@ -176,6 +176,13 @@ def test_a_scripted_module_is_followed():
     assert_close(saved(StepSnapshot({"model": model}, snapshot))["model"], model.state_dict())
 
 
+def test_a_weight_that_moves_to_the_next_layer_is_followed():
+    model = nn.Sequential(nn.ParameterList([torch.ones(1)]), nn.ParameterList())
+    snapshot = StepSnapshot({"model": model})
+    model[1].append(model[0]._parameters.pop("0"))
+    assert list(saved(StepSnapshot({"model": model}, snapshot))["model"]) == ["1.0"]
+
+
 def rename(table, old, new):
     table[new] = table.pop(old)
 
