@@ -22,6 +22,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import chain
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from typing import NamedTuple
@@ -156,43 +157,59 @@ def measure(seconds):
         jobs = [stack.enter_context(Job(each)) for each in (TORCHRUN, TORCHRUN, HPCSEQ)]
         sizes, *_ = [job.connect() for job in jobs]
         bare, twin, ours = jobs
-        warm_up = [job.take_turn().step_s for _ in range(WARM_UP_TURNS) for job in jobs]
+        bare_s = []
+        for _ in range(WARM_UP_TURNS):
+            ours.take_turn()
+            bare_s += [bare.take_turn().step_s, twin.take_turn().step_s]
         sides = {"bare": bare, "twin": twin, "planted": twin, "hpcseq": ours}
-        turns, planted_s = {name: [] for name in sides}, PLANTED * min(warm_up)
+        turns = {name: [] for name in sides}
         while time.monotonic() < deadline or len(turns["bare"]) < 2:
+            planted_s = PLANTED * statistics.median(bare_s)
             for name in random.sample(list(sides), len(sides)):
                 turns[name].append(sides[name].take_turn(planted_s if name == "planted" else 0))
+            bare_s.append(turns["bare"][-1].step_s)
     return sizes, turns
 
 
-def compare(label, turns, baseline):
-    """Print the ratio of the mean steps with its 95% confidence interval, and return both ends."""
-    added = [ours.step_s - theirs for ours, theirs in zip(turns, baseline, strict=True)]
-    means = sorted(statistics.fmean(random.choices(added, k=len(added))) for _ in range(4000))
-    low, mean, high = means[100], statistics.fmean(added), means[-101]
-    bare_s, between_s = statistics.fmean(baseline), statistics.fmean(t.between_s for t in turns)
+def trimmed_mean(values):
+    """Return the mean of the middle three fifths, which a stall of the machine does not move."""
+    cut = len(values) // 5
+    return statistics.fmean(sorted(values)[cut : len(values) - cut])
+
+
+def compare(label, turns, baselines, bare_s):
+    """Print what a side adds to the bare steps of the same rounds, and return the ratio's range."""
+    rounds = [
+        [own.step_s - each.step_s for each in theirs]
+        for own, *theirs in zip(turns, *baselines, strict=True)
+    ]
+    samples = (random.choices(rounds, k=len(rounds)) for _ in range(4000))  # a bootstrap
+    means = sorted(trimmed_mean(list(chain(*sample))) for sample in samples)
+    added, low, high = trimmed_mean(list(chain(*rounds))), means[100], means[-101]
+    between_s = statistics.fmean(turn.between_s for turn in turns)
     print(
-        f"{label:20} {1 + mean / bare_s:.3f} x ({1 + low / bare_s:.3f} to {1 + high / bare_s:.3f})"
-        f"  {mean * 1e3:+6.2f} ms ({low * 1e3:+.2f} to {high * 1e3:+.2f})"
-        f"  between steps {between_s * 1e3:.2f} ms"
+        f"{label:18} {1 + added / bare_s:.3f} x ({1 + low / bare_s:.3f} to {1 + high / bare_s:.3f})"
+        f"  {added * 1e3:+6.2f} ms ({low * 1e3:+.2f} to {high * 1e3:+.2f})"
+        f"  between steps, untrimmed: {between_s * 1e3:.2f} ms"
     )
     return 1 + low / bare_s, 1 + high / bare_s
 
 
 def report(sizes, turns):
-    bare, twin = ([turn.step_s for turn in turns[name]] for name in ("bare", "twin"))
-    both = list(map(statistics.fmean, zip(bare, twin, strict=True)))
+    bare, twin = turns["bare"], turns["twin"]
+    bare_s = trimmed_mean([turn.step_s for turn in bare + twin])
     print(
         f"{len(sizes):,} parameter tensors, {sum(sizes):,} parameters, "
         f"{12 * sum(sizes) / 1e6:.1f} MB with AdamW's moments\n"
-        f"a bare step takes {statistics.fmean(both) * 1e3:.1f} ms; "
-        f"{len(bare)} turns of {TURN_STEPS} steps for each side, with 95% confidence intervals"
+        f"a bare step takes {bare_s * 1e3:.1f} ms; {len(bare)} rounds of {TURN_STEPS} steps a side;"
+        " trimmed means, with 95% confidence intervals"
     )
-    same = compare("bare against bare", turns["twin"], bare)
-    planted = compare(f"a planted {PLANTED:.0%}", turns["planted"], both)
-    low, high = compare("hpcseq", turns["hpcseq"], both)
-    if not same[0] <= 1 <= same[1] or planted[0] <= 1:
-        print(f"the controls failed, so this run does not resolve {PLANTED:.0%}")
+    low, high = compare("bare against bare", twin, [bare], bare_s)
+    is_resolved = low <= 1 <= high
+    low, high = compare(f"a planted {PLANTED:.0%}", turns["planted"], [bare, twin], bare_s)
+    is_resolved &= 1 < low <= 1 + PLANTED <= high
+    low, high = compare("hpcseq", turns["hpcseq"], [bare, twin], bare_s)
+    print(f"the controls {'pass' if is_resolved else 'FAIL: this run does not resolve 1%'}")
     verdict = "met" if high <= TARGET else "missed" if low > TARGET else "inside the interval"
     print(f"target, at most {TARGET} x: {verdict}")
 
