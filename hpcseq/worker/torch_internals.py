@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from importlib import import_module
+from itertools import chain, compress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from torch.utils.data._utils import signal_handling
 
 _PICKLE_PROTOCOL = 2  # the one that `weights_only=True` reads
 _STATE_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
+_MODULE_DICTS = attrgetter("_modules", "_parameters", "_buffers", "_state_dict_hooks")
 _FLIGHT_RECORDER_DUMPERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 # Methods of a process group. torch has renamed those for a single tensor.
 _COLLECTIVES = re.compile(
@@ -54,9 +57,12 @@ def replace_leaves(tree: object, replacements: dict[str, Any]) -> Any:
 # Tensors and modules
 
 
-def write_count(tensor: Tensor) -> int:
-    """Return autograd's count of in-place writes. It misses those through `.data` or NumPy."""
-    return tensor._version
+def write_counts(tensors: list[Tensor]) -> list[int]:
+    """Return autograd's counts of in-place writes. They miss those through `.data` or NumPy."""
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except RuntimeError:  # an inference tensor has none
+        return [0 if each.is_inference() else each._version for each in tensors]
 
 
 def storage_if_alive(reference: StorageWeakRef) -> UntypedStorage | None:
@@ -136,6 +142,23 @@ def pickle_without_storages(
     storages.clear()  # the class is in a reference cycle, and would keep both alive
     replacements = {}
     return pickled.getvalue(), found
+
+
+def module_registries(modules: list[nn.Module]) -> tuple[list[Any], object]:
+    """Return all that `plain_module_state` reads of these modules: their dicts, and the rest."""
+    dicts = list(chain.from_iterable(map(_MODULE_DICTS, modules)))
+    with_buffers = compress(modules, dicts[2::4])
+    unsaved = [set(each._non_persistent_buffers_set) for each in with_buffers]
+    kinds = list(map(type, modules))
+    methods = {kind: attrgetter(*_STATE_METHODS)(kind) for kind in set(kinds)}
+    return dicts, (unsaved, kinds, methods)
+
+
+def concatenate(tensors: list[Tensor]) -> Tensor:
+    """Return the values of tensors of one dtype and device as a vector. One alone may be a view."""
+    with torch._C._DisableAutocast():  # which refuses to join halves of the other kind
+        joined: Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return joined
 
 
 # Autograd
