@@ -66,8 +66,9 @@ class Inheritance:
         parent, steps = self._parent, _steps(self._parent)
         if not steps:
             raise UsageError(
-                f"{parent.id} has no checkpoint of hpcseq's; fork a run that has saved one through "
-                "hpcseq.Loop, a callback or the built-in trainer, and that clean has not emptied"
+                f"{parent.id} has no checkpoint of hpcseq's in its folder; wait for its first, or "
+                "fork a run that has saved one through hpcseq.Loop, a callback or the built-in "
+                "trainer, and that clean has not emptied"
             )
         if best and not (step := _best_as_of(parent.checkpoints, steps[-1])):
             raise UsageError(

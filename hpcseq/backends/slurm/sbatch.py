@@ -132,4 +132,7 @@ def refusal(error: SlurmError, asked: Options) -> UsageError:
         partition = next((name for name in partitions.split(",") if name not in known), partitions)
         return UsageError(f"Slurm has no partition {partition!r}; {suggest(partition, known)}")
     shown = " ".join(f"{key}={value}" for key, value in asked.items() if value is not True)
-    return UsageError(f"Slurm refuses {shown} ({error}); change the cluster or resources keys")
+    spares = ", where nodes includes resources.spare_nodes" if asked.get("no-kill") else ""
+    return UsageError(
+        f"Slurm refuses {shown}{spares} ({error}); change the cluster or resources keys"
+    )
