@@ -441,6 +441,11 @@ class Config:
                 f"{spares} would stay idle, since restart=never allows no second attempt; "
                 "leave one of them out"
             )
+        if "batch" in self.cluster.options:
+            raise UsageError(
+                f"{spares} needs the batch script on the job's first node, and "
+                "cluster.sbatch.batch may put it on another; leave one of them out"
+            )
 
     def _check_time(self) -> None:
         min_time = self.resources.min_time

@@ -164,6 +164,10 @@ def test_a_yml_file_is_read_and_listed():
         ("resources.spare_nodes=99999", "16384 ranks at most"),
         ("cluster=slurm resources.spare_nodes=1", "two nodes or more"),
         ("cluster=slurm resources.nodes=2 resources.spare_nodes=1 restart=never", "stay idle"),
+        (
+            "cluster=slurm resources.nodes=2 resources.spare_nodes=1 cluster.sbatch.batch=big",
+            "the job's first node",
+        ),
         ("cluster.partition=[[a]]", "takes names"),
         ("cluster.pack=null", "cannot be null"),
         ("cluster.pack=0", "set it to 1 or more"),

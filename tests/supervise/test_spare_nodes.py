@@ -44,8 +44,9 @@ def await_preloading(user, node, library, count=1):
     until(lambda: sum(bool(has_it(each)) for each in on_node(user, node)) == count)
 
 
-def break_python_on(user, node):
-    hook = f"import os\nif os.environ.get('SLURMD_NODENAME') == {node!r}: os._exit(1)"
+def break_python_on(user, node, elsewhere=""):
+    there = f"os.environ.get('SLURMD_NODENAME') == {node!r} and 'SLURM_STEP_ID' in os.environ"
+    hook = f"import os\nif {there}: os._exit(1)\n{elsewhere}"
     user.env["PYTHONPATH"] = str(user.write("hook/sitecustomize.py", hook).parent)
 
 
@@ -184,6 +185,35 @@ def test_a_spare_takes_over_from_a_node_whose_slurmstepd_dies(on_own_cluster):
     *_, last = RunFolder(Path(run["dir"])).attempts()
     assert finish(user, run, last.number) == ["n1", "n3"]
     until(lambda: job(user, run, "State") == "COMPLETED")
+
+
+@pytest.mark.slow
+def test_a_job_whose_keeper_0_never_runs_does_not_idle(slurm_user):
+    user = slurm_user
+    break_python_on(user, "n1", "from hpcseq.supervise import clock; clock.GATHERING_S = 1")
+    run = user.start(*WITH_A_SPARE, "--", "true")
+    until(lambda: job(user, run, "RestartCnt") != "0")
+    user("cancel", run["id"])
+    assert user.why(run, "cause", "decision")[0] == ("node_lost", "requeue")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_the_script_lasts_as_long_as_the_run_whatever_the_setup_does(slurm_user, is_replaced):
+    user = slurm_user
+    site = "set -Eeuo pipefail; trap 'exit 9' ERR; trap : USR1; trap '' USR2; readonly TMOUT=1"
+    setup = user.write("site.sh", f"{site}; export TMPDIR=/missing")
+    run = user.start(*WITH_A_SPARE, f"cluster.setup=[source {setup}]", *program("placed"))
+    status = user.paused(run)
+    if is_replaced:
+        keeper_of(status, 1).kill()
+        user.paused(run, 2)
+        until(lambda: "srun" not in [each.name() for each in on_node(user, "n1")])
+    user.shell("scancel", "--batch", "--signal=USR1", run["job_id"])
+    until(lambda: job(user, run, "TimeUsed") > "0:45")  # TMOUT, and the wait for stragglers
+    finish(user, run, attempt=1 + is_replaced)
+    until(lambda: job(user, run, "State") == "COMPLETED")
+    assert job(user, run, "RestartCnt") == "0"
 
 
 @pytest.mark.slow
