@@ -99,9 +99,9 @@ def prepare_for_lost_node() -> None:
     lifeline.detach_step()
 
 
-def watch_batch_host(task: Task, is_signalled: threading.Event) -> None:
+def watch_batch_host(task: Task, is_signalled: threading.Event, has_keeper_0_run: bool) -> None:
     """Stand in for the batch script of a job with spare nodes, should its node be lost. Blocks."""
-    batch_host.watch(task, is_signalled)
+    batch_host.watch(task, is_signalled, has_keeper_0_run)
 
 
 def batch_job_of(batch: JobBatch) -> BatchJob:

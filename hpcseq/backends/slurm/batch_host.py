@@ -19,11 +19,16 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _BACKOFF = 2, 60, 1.3
 _NODES_A_PAUSE = 16  # a larger job's keepers pause longer, so that together they ask no more often
 
 
-def watch(task: Task, is_signalled: threading.Event) -> None:
-    """Block until the run or the allocation has ended, or the keeper is signalled."""
+def watch(task: Task, is_signalled: threading.Event, has_keeper_0_run: bool) -> None:
+    """Block until the run or the allocation has ended, or the keeper is signalled.
+
+    A script whose keeper 0 never ran waits for all other keepers, so they must not wait for it.
+    """
     allocation = task.allocation
     assert isinstance(allocation, SlurmAllocation)
     pause_s, scale = float(_FIRST_PAUSE_S), max(1, task.nodes / _NODES_A_PAUSE)
+    if task.local_index:  # a node's other keepers, together, ask no more often than its first
+        scale *= task.task_count // task.nodes
     is_elected = False
     while not is_signalled.wait(pause_s * scale * random.uniform(0.5, 1)):
         pause_s = min(_LONGEST_PAUSE_S, _BACKOFF * pause_s)
@@ -33,6 +38,8 @@ def watch(task: Task, is_signalled: threading.Event) -> None:
             batch_host, hosts = job
             if batch_host in hosts:
                 if task.run.final_state(task.submission):
+                    return
+                if not has_keeper_0_run and _responds(batch_host):
                     return
             elif is_elected := is_elected or _elect(task):
                 notice(f"Slurm has taken the batch host {batch_host} out of the job")
@@ -52,6 +59,10 @@ def _look_up(allocation: SlurmAllocation) -> tuple[str, list[str]] | None:
     if not node_list:
         return None
     return batch_host, commands.call("scontrol", "show", "hostnames", node_list).split()
+
+
+def _responds(host: str) -> bool:
+    return "*" not in commands.call("sinfo", "-h", "-a", "-N", "-n", host, "-o", "%t")
 
 
 def _elect(task: Task) -> bool:

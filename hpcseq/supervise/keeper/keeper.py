@@ -79,10 +79,12 @@ class Keeper:
             await self._watch_batch_host()
             sys.exit(f"hpcseq: keeper {self._task.task_index} has lost keeper 0")
 
-    async def _watch_batch_host(self) -> None:
-        if self._task.spare_nodes and self._task.node and not self._task.local_index:
+    async def _watch_batch_host(self, has_keeper_0_run: bool = True) -> None:
+        if self._task.spare_nodes and self._task.node:
             self._is_signalled.clear()
-            await asyncio.to_thread(watch_batch_host, self._task, self._is_signalled)
+            await asyncio.to_thread(
+                watch_batch_host, self._task, self._is_signalled, has_keeper_0_run
+            )
 
     async def _connect(self) -> None:
         """Wait for the rendezvous file, and say hello to the coordinator that it names."""
@@ -115,7 +117,7 @@ class Keeper:
                 self._heard_at = self._clock.now()
                 return
             await asyncio.sleep(min(TICK_S, 0.01 + self._clock.now() / 10))
-        await self._watch_batch_host()
+        await self._watch_batch_host(await asyncio.to_thread(files.exists, path))
         sys.exit(f"hpcseq: on {self._host}: {problem}")
 
     def _signalled(self, signum: signal.Signals) -> None:
