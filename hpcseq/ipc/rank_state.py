@@ -1,6 +1,7 @@
 """A rank's own state at its last few steps, in shared memory, where it outlives the rank."""
 
 import mmap
+import os
 import struct
 import zlib
 from contextlib import suppress
@@ -53,6 +54,17 @@ def publish_page(page: bytes, staging: Path, rank: int) -> None:
             if size and zlib.crc32(record) == checksum:
                 records.append(record)
         files.write_best_effort(staging / f"keepsakes-{rank}", msgspec.msgpack.encode(records))
+
+
+def publish_none(staging: Path, rank: int) -> None:
+    """Publish that a lost rank has no records, so that no survivor waits for them.
+
+    Records of its own prevail, whether they come before or after.
+    """
+    empty = staging / f"no-keepsakes-{rank}"
+    with suppress(OSError):
+        empty.write_bytes(msgspec.msgpack.encode([]))
+        os.link(empty, staging / f"keepsakes-{rank}")  # unlike a rename, this replaces nothing
 
 
 def published_ranks(staging: Path) -> set[int]:

@@ -1,10 +1,12 @@
 """Spare nodes on separate hosts, and what Slurm makes of a job that has outlived a node."""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from tests.cluster.hosts import TWO_NODES, hosts_of, until
+from hpcseq.runs.folder import RunFolder
+from tests.cluster.hosts import TWO_NODES, hosts_of, own_program, until
 from tests.cluster.test_outages import IMPATIENT, busy_while, set_down
 from tests.harness import program
 
@@ -108,6 +110,29 @@ def test_after_the_batch_hosts_loss_the_run_gets_a_new_allocation(on_hosts, slur
     assert user.wait(run)["attempt"] == 2
     assert user.why(run, "cause", "host", "decision") == [("node_lost", "n1", "requeue")]
     assert user.job(user.status(run), "NumNodes") == "3"
+
+
+def test_any_keeper_that_is_left_requeues_a_job_without_its_batch_host(on_hosts, slurm):
+    user = on_hosts(slurm=slurm)
+    words = [*WITH_A_SPARE, "resources.procs_per_node=2"]
+    run = user.start(*words, *busy_while("attempt == '1'"))
+    keeper = RunFolder(Path(user.paused(run)["dir"])).attempt(1).ranks[2].keeper_pid
+    user.cluster("power-off", "n3")
+    user.cluster("power-off", "n1")
+    user.shell("sh", "-c", f"kill -KILL {keeper}", host="n2")
+    until(lambda: user.job(run, "State") == "PENDING")
+    user("cancel", run["id"])
+
+
+def test_a_node_that_is_cut_off_from_the_others_still_gives_its_part_of_the_last_step(
+    on_hosts, slurm
+):
+    user = on_hosts(slurm=slurm)
+    run = user.start(*WITH_A_SPARE, "checkpoint.every=1000000", *own_program("drawing"))
+    user.paused(run)
+    user.cluster("cut", "n1", "n2")
+    assert hosts_of(user.wait(run)) == ["n1", "n3"]
+    assert RunFolder(Path(run["dir"])).attempt(2).from_step >= 20
 
 
 def test_a_batch_host_that_reboots_before_slurm_has_noticed_requeues_the_run(on_hosts, slurm):

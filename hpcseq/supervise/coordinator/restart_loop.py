@@ -40,9 +40,7 @@ async def coordinate(task: Task, config: Config) -> None:
     group = WorkerGroup(task, patience_s(config.restart), log)
     await group.open()
     stop = StopMonitor(task, config, group, log)
-    await _while_claimed(
-        task, _gather(group, stop)
-    )  # a deleted run takes the rendezvous file along
+    await _while_claimed(task, _gather(group, stop))  # a deleted run takes the rendezvous along
     group.master_address = await asyncio.to_thread(
         network.master_address, config.cluster, task.nodes, group.reached_at
     )
