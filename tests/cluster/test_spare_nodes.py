@@ -124,15 +124,18 @@ def test_any_keeper_that_is_left_requeues_a_job_without_its_batch_host(on_hosts,
     user("cancel", run["id"])
 
 
-def test_a_node_that_is_cut_off_from_the_others_still_gives_its_part_of_the_last_step(
-    on_hosts, slurm
-):
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_the_last_step_waits_for_a_cut_off_keeper_but_not_for_a_dead_one(on_hosts, slurm, is_cut):
     user = on_hosts(slurm=slurm)
-    run = user.start(*WITH_A_SPARE, "checkpoint.every=1000000", *own_program("drawing"))
-    user.paused(run)
-    user.cluster("cut", "n1", "n2")
+    never = ["checkpoint.every=1000000", "checkpoint.deadline=1h"]
+    run = user.paused(user.start(*WITH_A_SPARE, *never, *own_program("drawing")))
+    folder = RunFolder(Path(run["dir"]))
+    if is_cut:
+        user.cluster("cut", "n1", "n2")
+    else:
+        user.shell("sh", "-c", f"kill -KILL {folder.attempt(1).ranks[1].keeper_pid}", host="n2")
     assert hosts_of(user.wait(run)) == ["n1", "n3"]
-    assert RunFolder(Path(run["dir"])).attempt(2).from_step >= 20
+    assert bool(folder.attempt(2).from_step) == is_cut
 
 
 def test_a_batch_host_that_reboots_before_slurm_has_noticed_requeues_the_run(on_hosts, slurm):

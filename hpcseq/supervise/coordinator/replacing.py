@@ -1,22 +1,19 @@
 """Putting spare nodes in the place of others, within one allocation. `policy.py` decides when."""
 
 import asyncio
-from functools import partial
+import threading
 
 from hpcseq.backends.protocol import BackendError, Task
 from hpcseq.ipc import rank_state
 from hpcseq.runs.events import EventLog
 from hpcseq.runs.records import Attempt, Decision
 from hpcseq.runs.root import Root
-from hpcseq.supervise.clock import TICK_S
 from hpcseq.supervise.coordinator import policy
 from hpcseq.supervise.coordinator.stopping import StopMonitor
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
 
 LATE_S = 30  # how much later than the others a node's keepers may connect
-# How long a lost keeper gets to publish its rank's records, in case only its connection is lost. It
-# sees a broken one when the coordinator does, but silence up to two ticks later.
-_BROKEN_S, _SILENT_S = 0.25, 2 * TICK_S + 1
+_BROKEN_S = 0.25  # for a keeper to publish its rank's records, should only its connection be lost
 
 
 class Replacer:
@@ -33,7 +30,7 @@ class Replacer:
         self._news: list[str] = []
         self._writing: asyncio.Task[None] | None = None
         if task.spare_nodes:
-            group.on_lost = self._give_up_records
+            group.on_died = self._give_up_records
 
     async def bench_suspects(self) -> None:
         """Make spares of the nodes that the job wanted to exclude, but could not do without."""
@@ -77,11 +74,15 @@ class Replacer:
             self._log.add("replaced", host=host, spare=spare)
             self._tell(f"{spare} took the place of {host}")
 
-    def _give_up_records(self, rank: int, is_silent: bool) -> None:
-        """Keep the just-in-time checkpoint from waiting long for a rank whose keeper is lost."""
-        loop, staging = asyncio.get_running_loop(), self._task.run.staging_dir(self._attempt)
-        publish = partial(loop.run_in_executor, None, rank_state.publish_none, staging, rank)
-        loop.call_later(_SILENT_S if is_silent else _BROKEN_S, publish)
+    def _give_up_records(self, rank: int) -> None:
+        """Keep the just-in-time checkpoint from waiting for a rank whose keeper has died.
+
+        A silent keeper gets the whole wait: it may only be cut off, and takes seconds to publish.
+        """
+        staging = self._task.run.staging_dir(self._attempt)
+        timer = threading.Timer(_BROKEN_S, rank_state.publish_none, (staging, rank))
+        timer.daemon = True  # the file server may have stalled
+        timer.start()
 
     async def _await_late_spares(self) -> None:
         group = self._group

@@ -42,7 +42,7 @@ class WorkerGroup:
         self.signals: list[str] = []  # that any keeper has received
         self.is_pruned = False  # whether any keeper has reported that
         self.save_s = 0.0  # how long rank 0's last checkpoint took
-        self.on_lost: Callable[[int, bool], None] = lambda rank, is_silent: None
+        self.on_died: Callable[[int], None] = lambda rank: None  # lost, and not by silence
         self.reached_at = "127.0.0.1"  # the address at which other nodes have reached this one
         self.master_address = self.reached_at
         self.on_used: Callable[[int, messages.Used], None] = lambda rank, used: None
@@ -172,7 +172,8 @@ class WorkerGroup:
             self.lost.append(rank)
             if not self._is_dismissed:
                 self._log.add("keeper_lost", rank=rank, silent=rank in self._silent)
-                self.on_lost(rank, rank in self._silent)
+                if rank not in self._silent:
+                    self.on_died(rank)
             self.wake()
 
     def take_reports(self) -> tuple[list[tuple[int, messages.Report]], dict[int, messages.Beat]]:
