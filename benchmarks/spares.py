@@ -2,13 +2,17 @@
 
 python benchmarks/spares.py
 
-Both times run from the coordinator's noticing the loss to the end of the next step. The node's
-keeper is killed, and its slurmd lives. That favours the requeue, which after a power loss would
-also wait until Slurm has set the node down. No other job is in the queue.
+Each time runs from the coordinator's noticing the loss to the end of the next step, which follows a
+checkpoint's loading. A node is lost in two ways: its processes are killed, or they fall silent as
+after a power loss. The slower of the two is held against the target, and a miss exits with 1.
+
+The requeue follows a kill, with the node's slurmd alive and no other job in the queue. That favours
+it: after a power loss it would also wait until Slurm has set the node down.
 """
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -23,7 +27,8 @@ from hpcseq.runs import metrics
 from hpcseq.runs.folder import RunFolder
 
 SANDBOX = Path(__file__).resolve().parents[1] / "slurm/sandbox"
-TARGET, SPARE_TRIALS = 1 / 10, 3
+TARGET = 1 / 10
+TRIALS = {"killed": 3, "silent": 1}  # silence takes a minute to count as a loss
 # The sandbox shortens these. The values are the defaults in slurm.conf's manual.
 DEFAULTS = [
     "SchedulerParameters=sched_interval=60,bf_interval=30,batch_sched_delay=3,sched_min_interval=2",
@@ -92,21 +97,42 @@ def await_idle_fork_servers(run, count):
     until(are_idle)
 
 
-def recovery_s(name, spares):
+def recovery_s(name, spares, loss):
     keys = [f"name={name}", "cluster=slurm", "resources.nodes=2", f"resources.spare_nodes={spares}"]
-    started = hpcseq("run", "--json", "--detach", *keys, "--", sys.executable, "-c", TRAINING)
-    run = RunFolder(Path(json.loads(started)[0]["dir"]))
-    until(lambda: first_step_at(run, 1))
+    command = ["checkpoint.every=50", "--", sys.executable, "-c", TRAINING]
+    run = RunFolder(
+        Path(json.loads(hpcseq("run", "--json", "--detach", *keys, *command))[0]["dir"])
+    )
+    until(run.checkpoints.last_step)
     await_idle_fork_servers(run, 2 + spares)
-    psutil.Process(run.attempt(1).ranks[1].keeper_pid).kill()
-    stepped_at = until(lambda: first_step_at(run, 2))
+    keeper = psutil.Process(run.attempt(1).ranks[1].keeper_pid)
+    node = [keeper, *keeper.children(recursive=True)]
+    try:
+        send(node, signal.SIGSTOP if loss == "silent" else signal.SIGKILL)
+        stepped_at = until(lambda: first_step_at(run, 2))
+    finally:
+        send(node, signal.SIGKILL)
     hpcseq("cancel", run.id)
     until(lambda: not subprocess.check_output(["squeue", "-h"]))
-    decided = run.attempt(1).decision.action
-    if decided != ("restart" if spares else "requeue"):
-        sys.exit(f"with {spares} spares, the decision was {decided}")
+    check(run.attempt(1), run.attempt(2), spares)
     events = map(json.loads, run.events_file(1).read_text().splitlines())
     return stepped_at - next(each["time"] for each in events if each["event"] == "keeper_lost")
+
+
+def send(processes, signum):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signum)
+
+
+def check(lost, resumed, spares):
+    """Exit unless the run came back in the way that was to be timed."""
+    if (resumed.allocation == lost.allocation) != bool(spares):
+        sys.exit(f"with {spares} spares, the decision was {lost.decision.action}")
+    if spares and resumed.ranks[1].host in [rank.host for rank in lost.ranks]:
+        sys.exit("no spare took the lost node's place")
+    if resumed.failure.cause != "cancelled" or not resumed.from_step:
+        sys.exit("the second attempt did not go on from a checkpoint")
 
 
 def main():
@@ -119,16 +145,21 @@ def main():
         credentials = f"AuthInfo=socket={sandbox}/munge.sock"  # which expire after 120 s by default
         subprocess.check_output([SANDBOX, "up", *DEFAULTS, credentials])
         try:
-            spare = [recovery_s(f"spare{trial}", spares=1) for trial in range(SPARE_TRIALS)]
-            requeue_s = recovery_s("requeue", spares=0)
+            on_a_spare = {
+                loss: [recovery_s(f"{loss}{trial}", 1, loss) for trial in range(trials)]
+                for loss, trials in TRIALS.items()
+            }
+            requeue_s = recovery_s("requeue", 0, "killed")
         finally:
             subprocess.run([SANDBOX, "down"])
-    spare_s = statistics.median(spare)
-    spread = f"{min(spare):.2f} to {max(spare):.2f}"
-    print(f"on a spare  {spare_s:.2f} s (median of {len(spare)}, {spread})")
-    print(f"requeued    {requeue_s:.1f} s")
-    verdict = "met" if spare_s <= TARGET * requeue_s else "MISSED"
-    print(f"ratio       1/{requeue_s / spare_s:.0f}; the target of 1/{1 / TARGET:.0f} is {verdict}")
+    for loss, times in on_a_spare.items():
+        each = ", ".join(f"{seconds:.2f}" for seconds in times)
+        print(f"on a spare, {loss}  {statistics.median(times):.2f} s (median of {each})")
+    print(f"requeued            {requeue_s:.1f} s")
+    ratio = max(map(statistics.median, on_a_spare.values())) / requeue_s
+    verdict = "met" if ratio <= TARGET else "MISSED"
+    print(f"ratio               1/{1 / ratio:.1f}; the target of 1/{1 / TARGET:.0f} is {verdict}")
+    sys.exit(ratio > TARGET)
 
 
 if __name__ == "__main__":
