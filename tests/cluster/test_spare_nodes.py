@@ -1,10 +1,12 @@
 """Spare nodes on separate hosts, and what Slurm makes of a job that has outlived a node."""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from tests.cluster.hosts import TWO_NODES, hosts_of, until
+from hpcseq.runs.folder import RunFolder
+from tests.cluster.hosts import TWO_NODES, hosts_of, own_program, until
 from tests.cluster.test_outages import IMPATIENT, busy_while, set_down
 from tests.harness import program
 
@@ -108,6 +110,32 @@ def test_after_the_batch_hosts_loss_the_run_gets_a_new_allocation(on_hosts, slur
     assert user.wait(run)["attempt"] == 2
     assert user.why(run, "cause", "host", "decision") == [("node_lost", "n1", "requeue")]
     assert user.job(user.status(run), "NumNodes") == "3"
+
+
+def test_any_keeper_that_is_left_requeues_a_job_without_its_batch_host(on_hosts, slurm):
+    user = on_hosts(slurm=slurm)
+    words = [*WITH_A_SPARE, "resources.procs_per_node=2"]
+    run = user.start(*words, *busy_while("attempt == '1'"))
+    keeper = RunFolder(Path(user.paused(run)["dir"])).attempt(1).ranks[2].keeper_pid
+    user.cluster("power-off", "n3")
+    user.cluster("power-off", "n1")
+    user.shell("sh", "-c", f"kill -KILL {keeper}", host="n2")
+    until(lambda: user.job(run, "State") == "PENDING")
+    user("cancel", run["id"])
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+def test_the_last_step_waits_for_a_cut_off_keeper_but_not_for_a_dead_one(on_hosts, slurm, is_cut):
+    user = on_hosts(slurm=slurm)
+    never = ["checkpoint.every=1000000", "checkpoint.deadline=1h"]
+    run = user.paused(user.start(*WITH_A_SPARE, *never, *own_program("drawing")))
+    folder = RunFolder(Path(run["dir"]))
+    if is_cut:
+        user.cluster("cut", "n1", "n2")
+    else:
+        user.shell("sh", "-c", f"kill -KILL {folder.attempt(1).ranks[1].keeper_pid}", host="n2")
+    assert hosts_of(user.wait(run)) == ["n1", "n3"]
+    assert bool(folder.attempt(2).from_step) == is_cut
 
 
 def test_a_batch_host_that_reboots_before_slurm_has_noticed_requeues_the_run(on_hosts, slurm):

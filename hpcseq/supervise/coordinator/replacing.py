@@ -1,8 +1,10 @@
 """Putting spare nodes in the place of others, within one allocation. `policy.py` decides when."""
 
 import asyncio
+import threading
 
 from hpcseq.backends.protocol import BackendError, Task
+from hpcseq.ipc import rank_state
 from hpcseq.runs.events import EventLog
 from hpcseq.runs.records import Attempt, Decision
 from hpcseq.runs.root import Root
@@ -11,6 +13,7 @@ from hpcseq.supervise.coordinator.stopping import StopMonitor
 from hpcseq.supervise.coordinator.worker_group import WorkerGroup
 
 LATE_S = 30  # how much later than the others a node's keepers may connect
+_BROKEN_S = 0.25  # for a keeper to publish its rank's records, should only its connection be lost
 
 
 class Replacer:
@@ -26,6 +29,8 @@ class Replacer:
         self._hosts: list[str] = []  # at the last offer
         self._news: list[str] = []
         self._writing: asyncio.Task[None] | None = None
+        if task.spare_nodes:
+            group.on_died = self._give_up_records
 
     async def bench_suspects(self) -> None:
         """Make spares of the nodes that the job wanted to exclude, but could not do without."""
@@ -68,6 +73,16 @@ class Replacer:
             self._group.replace(self._hosts.index(host), spare)
             self._log.add("replaced", host=host, spare=spare)
             self._tell(f"{spare} took the place of {host}")
+
+    def _give_up_records(self, rank: int) -> None:
+        """Keep the just-in-time checkpoint from waiting for a rank whose keeper has died.
+
+        A silent keeper gets the whole wait: it may only be cut off, and takes seconds to publish.
+        """
+        staging = self._task.run.staging_dir(self._attempt)
+        timer = threading.Timer(_BROKEN_S, rank_state.publish_none, (staging, rank))
+        timer.daemon = True  # the file server may have stalled
+        timer.start()
 
     async def _await_late_spares(self) -> None:
         group = self._group
