@@ -250,6 +250,8 @@ def shard_writer(folder: Path, create: Callable[[Path], AbstractContextManager[A
     # would open a context on GPU 0.
     writer = filesystem.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
     writer.fs.create_stream = lambda path, _mode: create(Path(path))
+    # torch would make the parents too, and so bring back a fenced attempt's staging folder.
+    writer.fs.mkdir = lambda path: Path(path).mkdir(exist_ok=True)
     return writer
 
 

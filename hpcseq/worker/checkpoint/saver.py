@@ -205,6 +205,8 @@ class Saver:
 
     def _commit(self, draft: _Draft, sums: Sums) -> None:
         request, checkpoints = draft.request, self._run.checkpoints
+        if context.attempt() and self._run.is_fenced(context.attempt()):
+            files.revoke_folder(draft.staging)  # a library's `makedirs` may have brought it back
         self._progress.persist(request.pace)
         step, is_finite = request.step, request.is_finite
         may_replace = draft.replaces and (is_finite or not checkpoints.is_finite(step))

@@ -5,10 +5,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from hpcseq.runs.block_sums import HashingFile
 from hpcseq.runs.checkpoints import OBJECTS_FILE
 from hpcseq.runs.folder import RunFolder
 from hpcseq.worker import context
-from hpcseq.worker.checkpoint import saver, state
+from hpcseq.worker.checkpoint import saver, shards, state
+from hpcseq.worker.checkpoint.hashing import WrittenByLibrary
 from hpcseq.worker.checkpoint.loop_state import LoopState
 from hpcseq.worker.checkpoint.saver import Saver, SaveRequest
 from hpcseq.worker.checkpoint.writer import LoopWriter
@@ -43,6 +45,28 @@ def test_a_large_state_is_written_as_it_was_while_training_goes_on(run, monkeypa
         saved = state.read(run.checkpoints.path(step) / OBJECTS_FILE)["model"]["weight"]
         assert saved.unique().tolist() == [step]
         assert run.checkpoints.damage(step) is None
+
+
+def test_a_fenced_attempt_commits_nothing_though_a_library_makes_its_folder_anew(run, monkeypatch):
+    monkeypatch.setenv("HPCSEQ_ATTEMPT", "1")
+    run.staging_dir(1).mkdir(parents=True)
+
+    def stage(draft, _):
+        run.fence(1)
+        draft.mkdir(parents=True)
+        (draft / "model").touch()
+        return WrittenByLibrary(draft, Peers())
+
+    with pytest.raises(SystemExit, match="a later attempt"):
+        new_saver(run).save(Mock(stage=stage), SaveRequest(1, NO_BEST, pace=None))
+    assert run.checkpoints.steps() == []
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_shards_do_not_bring_back_a_staging_folder_that_was_revoked(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        shards.write({"a": torch.ones(1)}, tmp_path / "staging/draft", None, HashingFile)
+    assert not (tmp_path / "staging").exists()
 
 
 def test_a_state_that_could_not_be_loaded_again_is_refused_at_the_first_save(run):
