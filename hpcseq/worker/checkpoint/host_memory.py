@@ -1,9 +1,13 @@
 """The host memory that holds a rank's part of a checkpoint while it is written."""
 
 import itertools
+import mmap
+import os
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,10 +15,11 @@ import torch
 from torch import Tensor
 
 from hpcseq.worker.threads import leave_signals_to_the_main_thread
+from hpcseq.worker.warnings import warn
 
 _ALIGNMENT = 64
 _SPARE = 1.02  # a share varies a little from save to save
-_PAGE_BYTES = 4096
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18  # Linux's, of which Python lacks the second
 _REGISTER_PORTABLE = 1
 
 
@@ -34,7 +39,7 @@ class HostMemory:
             with self._lock:
                 if not len(self._buffer):  # the first save may have been quicker
                     self._allocate(size, gpu)
-                    self._buffer[::_PAGE_BYTES] = 0
+                    self._buffer[:: mmap.PAGESIZE] = 0
 
         threading.Thread(target=allocate).start()
 
@@ -56,9 +61,25 @@ class HostMemory:
 
     def _allocate(self, size: int, gpu: torch.device | None) -> None:
         self._buffer = np.empty(0, np.uint8)  # free the old one first
-        self._buffer = np.empty(int(size * _SPARE), np.uint8)
-        if gpu:
-            _pin(self._buffer, gpu)
+        pages = mmap.mmap(-1, int(size * _SPARE), mmap.MAP_PRIVATE)
+        _advise(pages, _MADV_HUGEPAGE)
+        # A DataLoader's worker would get a full copy of pinned pages, and keep old ones otherwise.
+        is_kept_from_forks = _advise(pages, _MADV_WIPEONFORK)
+        self._buffer = np.frombuffer(pages, np.uint8)
+        if gpu and is_kept_from_forks:
+            # CUDA keeps a failure for its thread, where torch would find it after the next kernel.
+            pinning = threading.Thread(target=_pin, args=[self._buffer, gpu])
+            pinning.start()
+            pinning.join()
+
+
+def _advise(pages: mmap.mmap, advice: int) -> bool:
+    """Return whether the kernel has taken the advice."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            pages.madvise(advice)
+            return True
+    return False
 
 
 def _gpu_of(tensors: Sequence[Tensor]) -> torch.device | None:
@@ -67,13 +88,18 @@ def _gpu_of(tensors: Sequence[Tensor]) -> torch.device | None:
 
 def _pin(buffer: Any, gpu: torch.device) -> None:
     """Pin an array for its lifetime. `pin_memory` would round its size up to a power of two."""
+    leave_signals_to_the_main_thread()
     cuda: Any = torch.cuda
-    address = buffer.ctypes.data
+    address, pid = buffer.ctypes.data, os.getpid()
 
     def unpin() -> None:
-        with cuda.device(gpu):
-            cuda.cudart().cudaHostUnregister(address)
+        if os.getpid() == pid:  # a fork cannot use CUDA
+            with cuda.device(gpu):
+                cuda.cudart().cudaHostUnregister(address)
 
     with cuda.device(gpu):  # or a new thread would start CUDA on GPU 0
-        cuda.check_error(cuda.cudart().cudaHostRegister(address, len(buffer), _REGISTER_PORTABLE))
-    weakref.finalize(buffer, unpin).atexit = False
+        error = int(cuda.cudart().cudaHostRegister(address, len(buffer), _REGISTER_PORTABLE))
+    if error:
+        warn(f"saves stall longer, since their memory cannot be pinned: {cuda.CudaError(error)}")
+    else:
+        weakref.finalize(buffer, unpin).atexit = False

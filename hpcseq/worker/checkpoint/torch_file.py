@@ -176,7 +176,8 @@ def _compact_slices(states: Any) -> dict[int, Tensor]:
     """Return copies, by `id`, of the tensors that would bring a mostly unused storage with them."""
     views: dict[Any, list[Tensor]] = {}  # tied weights are one view
     for _, each in state.tensors_by_path(states):
-        if type(each) is Tensor and checksums.is_plain(each):
+        is_bare = type(each) is Tensor and not (each.requires_grad or vars(each))  # as a copy is
+        if is_bare and checksums.is_plain(each):
             view = each.storage_offset(), each.shape, each.stride(), each.dtype
             views.setdefault((_place(each.untyped_storage()), view), []).append(each)
     used: Counter[Any] = Counter()
@@ -185,7 +186,8 @@ def _compact_slices(states: Any) -> dict[int, Tensor]:
     copies: dict[int, Tensor] = {}
     for (place, _), tied in views.items():
         if 2 * used[place] < tied[0].untyped_storage().nbytes():
-            copies |= dict.fromkeys(map(id, tied), tied[0].detach().clone())
+            copy = tied[0].to("cpu", copy=True)  # a GPU may have no room for it
+            copies |= dict.fromkeys(map(id, tied), copy)
     return copies
 
 

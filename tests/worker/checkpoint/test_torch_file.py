@@ -38,6 +38,7 @@ TENSORS = {
     "parameter": lambda: torch.nn.Parameter(torch.ones(3)),
     "transposed": lambda: torch.arange(6.0).view(2, 3).T,
     "slice": lambda: torch.arange(60.0)[5:20:3],
+    "slice with a gradient": lambda: torch.arange(60.0)[:3].requires_grad_(),
     "conjugate": lambda: torch.tensor([1 + 2j]).conj(),
     "sparse": lambda: torch.eye(3).to_sparse(),
     "wrappers": lambda: [TwoTensor(torch.full([3], n), torch.ones(3)) for n in (1.0, 2.0)],
