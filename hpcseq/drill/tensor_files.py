@@ -102,6 +102,8 @@ def _load_torch(file: IO[bytes]) -> Any:
     if file.read(len(_LEGACY_START)) == _LEGACY_START:
         return _load_legacy(file)
     with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            del entry.CRC  # so that it is not checked: torch can be told to compute none
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
             return _Unpickler(pickled, lambda key: archive.read(f"{folder}/data/{key}")).load()

@@ -8,8 +8,9 @@ or NCCL has run only against stand-ins.
 import io
 import pickle
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -136,6 +137,24 @@ def pickle_without_storages(
     storages.clear()  # the class is in a reference cycle, and would keep both alive
     replacements = {}
     return pickled.getvalue(), found
+
+
+@contextmanager
+def without_zip_crcs() -> Iterator[None]:
+    """Have this thread's `torch.save` skip the CRCs, which take most of its time.
+
+    `torch.load` never checks them. Where torch has one setting for all threads, they stay.
+    """
+    config = import_module("torch.utils.serialization.config")
+    setting = config._config["save.compute_crc32"].user_override
+    if not isinstance(setting, ContextVar):
+        yield
+        return
+    before = setting.set(False)
+    try:
+        yield
+    finally:
+        setting.reset(before)
 
 
 # Autograd

@@ -6,14 +6,14 @@ import os
 import numpy as np
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from hpcseq.drill import tensor_files
 from hpcseq.drill.comparison import compare
-from hpcseq.runs.checkpoints import LOOP_FILE, OBJECTS_FILE, SHARDS_DIR, RankIndex
+from hpcseq.runs.block_sums import HashingFile
+from hpcseq.runs.checkpoints import LOOP_FILE, OBJECTS_FILE, RankIndex
 from hpcseq.runs.folder import RunFolder
-from hpcseq.worker.checkpoint import per_rank, state
+from hpcseq.worker.checkpoint import per_rank, shards, state
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -29,7 +29,7 @@ def write_loop(tensors, folder, epoch=0):
 
 def write_shards(tensors, folder):
     write_loop({name: each.to("meta") for name, each in tensors.items()}, folder)
-    dcp.save(tensors, checkpoint_id=folder / SHARDS_DIR)
+    shards.write(tensors, folder, None, HashingFile)
 
 
 def write_second_rank(tensors, folder):

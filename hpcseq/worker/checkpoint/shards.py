@@ -34,7 +34,8 @@ def write(
 
     try:
         writer = torch_internals.shard_writer(draft / SHARDS_DIR, create)
-        dcp.save(dict(shards), storage_writer=writer, process_group=group)
+        with torch_internals.without_zip_crcs():  # the manifest's sums cover these bytes
+            dcp.save(dict(shards), storage_writer=writer, process_group=group)
     except dcp.api.CheckpointException as error:
         for failure, _ in error.failures.values():
             if cause := state.storage_fault(failure):

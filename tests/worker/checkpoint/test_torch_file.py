@@ -2,6 +2,7 @@ import io
 import itertools
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch.testing._internal.two_tensor import TwoTensor
 
 from hpcseq.runs.block_sums import BLOCK_BYTES
+from hpcseq.worker import torch_internals
 from hpcseq.worker.checkpoint import state, torch_file
 from hpcseq.worker.checkpoint.host_memory import HostMemory
 from hpcseq.worker.checkpoint.torch_file import FilePart, Pickled
@@ -108,3 +110,10 @@ def test_a_file_is_cut_at_blocks_into_even_parts(size, only_rank_0s, lengths):
     parts = torch_file.cut(int(size * BLOCK_BYTES), int(only_rank_0s * BLOCK_BYTES), len(lengths))
     assert [round(len(part) / BLOCK_BYTES, 1) for part in parts] == lengths
     assert all(part.start % BLOCK_BYTES == 0 for part in parts if part)
+
+
+def test_what_the_program_saves_while_shards_are_written_keeps_its_crcs(tmp_path):
+    with torch_internals.without_zip_crcs(), ThreadPoolExecutor() as other:
+        other.submit(torch.save, torch.ones(3), tmp_path / "meanwhile.pt").result()
+    torch.save(torch.ones(3), tmp_path / "later.pt")
+    assert [zipfile.ZipFile(path).testzip() for path in tmp_path.iterdir()] == [None, None]
