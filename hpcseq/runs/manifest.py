@@ -1,8 +1,10 @@
 """`manifest.json`, the list of a checkpoint's files with their checksums, in both its formats."""
 
 import hashlib
+import json
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -100,6 +102,13 @@ def read(folder: Path) -> Manifest:
 
 
 def decode(text: bytes) -> Manifest:
+    json.loads(text, object_pairs_hook=_refuse_repeated_keys)
     if msgspec.json.decode(text, type=Stored).format == 1:
         return msgspec.json.decode(text, type=Sha256Manifest)
     return msgspec.json.decode(text, type=BlockManifest)
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> None:
+    """One flipped bit turns a shard's name into the next one's, and would drop it from the list."""
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("the manifest names a file twice")

@@ -89,3 +89,14 @@ def test_a_file_that_has_grown_is_damaged(checkpoints, staging, size):
     assert checkpoints.damage(5) is None
     (checkpoints.path(5) / "state").write_bytes(bytes(size + 1))
     assert checkpoints.damage(5)
+
+
+def test_a_manifest_in_which_one_name_has_turned_into_another_is_damaged(tmp_path):
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    (draft := checkpoints.draft(1, tmp_path)).mkdir()
+    for name in ("__0_0", "__1_0"):
+        (draft / name).write_text(name)
+    checkpoints.commit(1, tmp_path)
+    listed = checkpoints.path(1) / "manifest.json"
+    listed.write_text(listed.read_text().replace("__0_0", "__1_0"))
+    assert checkpoints.damage(1)
