@@ -8,8 +8,9 @@ or NCCL has run only against stand-ins.
 import io
 import pickle
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from itertools import chain, compress
 from operator import attrgetter
@@ -161,6 +162,24 @@ def concatenate(tensors: list[Tensor]) -> Tensor:
     return joined
 
 
+@contextmanager
+def without_zip_crcs() -> Iterator[None]:
+    """Have this thread's `torch.save` skip the CRCs, which take most of its time.
+
+    `torch.load` never checks them. Where torch has one setting for all threads, they stay.
+    """
+    config = import_module("torch.utils.serialization.config")
+    setting = config._config["save.compute_crc32"].user_override
+    if not isinstance(setting, ContextVar):
+        yield
+        return
+    before = setting.set(False)
+    try:
+        yield
+    finally:
+        setting.reset(before)
+
+
 # Autograd
 
 
@@ -273,6 +292,8 @@ def shard_writer(folder: Path, create: Callable[[Path], AbstractContextManager[A
     # would open a context on GPU 0.
     writer = filesystem.FileSystemWriter(folder, sync_files=False, per_thread_copy_ahead=0)
     writer.fs.create_stream = lambda path, _mode: create(Path(path))
+    # torch would make the parents too, and so bring back a fenced attempt's staging folder.
+    writer.fs.mkdir = lambda path: Path(path).mkdir(exist_ok=True)
     return writer
 
 

@@ -2,6 +2,7 @@ import io
 import itertools
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torch.testing._internal.two_tensor import TwoTensor
 
 from hpcseq.runs.block_sums import BLOCK_BYTES
+from hpcseq.worker import torch_internals
 from hpcseq.worker.checkpoint import state, torch_file
 from hpcseq.worker.checkpoint.host_memory import HostMemory
 from hpcseq.worker.checkpoint.torch_file import FilePart, Pickled
@@ -38,6 +40,7 @@ TENSORS = {
     "parameter": lambda: torch.nn.Parameter(torch.ones(3)),
     "transposed": lambda: torch.arange(6.0).view(2, 3).T,
     "slice": lambda: torch.arange(60.0)[5:20:3],
+    "slice with a gradient": lambda: torch.arange(60.0)[:3].requires_grad_(),
     "conjugate": lambda: torch.tensor([1 + 2j]).conj(),
     "sparse": lambda: torch.eye(3).to_sparse(),
     "wrappers": lambda: [TwoTensor(torch.full([3], n), torch.ones(3)) for n in (1.0, 2.0)],
@@ -107,3 +110,10 @@ def test_a_file_is_cut_at_blocks_into_even_parts(size, only_rank_0s, lengths):
     parts = torch_file.cut(int(size * BLOCK_BYTES), int(only_rank_0s * BLOCK_BYTES), len(lengths))
     assert [round(len(part) / BLOCK_BYTES, 1) for part in parts] == lengths
     assert all(part.start % BLOCK_BYTES == 0 for part in parts if part)
+
+
+def test_what_the_program_saves_while_shards_are_written_keeps_its_crcs(tmp_path):
+    with torch_internals.without_zip_crcs(), ThreadPoolExecutor() as other:
+        other.submit(torch.save, torch.ones(3), tmp_path / "meanwhile.pt").result()
+    torch.save(torch.ones(3), tmp_path / "later.pt")
+    assert [zipfile.ZipFile(path).testzip() for path in tmp_path.iterdir()] == [None, None]
