@@ -14,6 +14,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import losses
 import psutil
 import write_behind
 from sites import separate_hosts, this_machine
@@ -27,7 +28,7 @@ TRAINER = ["train.steps=200", "train.log_every=1", "train.valid_every=50"]
 LOOP = ["--", sys.executable, str(Path(__file__).with_name("train.py").resolve())]
 # A state that restarts from memory, and saves so rare that they seldom overtake the write behind.
 SPARE, BALLAST_MB = ["resources.spare_nodes=1", "checkpoint.every=20"], "48"
-EXPECTED_WARNINGS = ("bad_exit", "spare_nodes", "step_lost")
+EXPECTED_WARNINGS = ("bad_exit", "spare_nodes", "step_lost")  # `losses` judges the last
 POLL_S = 0.1
 
 
@@ -63,7 +64,7 @@ def leftovers(root):
 def soak(site, words, count, seed, with_spare):
     undisturbed = train(site, "undisturbed", words)
     storm = Storm(site, count, seed, undisturbed.checkpoints.last_step(), with_spare)
-    runs, causes, replaced = 0, Counter(), 0
+    runs, causes, replaced, lost = 0, Counter(), 0, 0
     while storm.left:
         runs += 1
         run = train(site, f"disturbed{runs}", words, storm.watch)
@@ -74,6 +75,9 @@ def soak(site, words, count, seed, with_spare):
             sys.exit(f"{run.dir} diverged: {found}")
         if warnings := [each for each in run.warnings.read() if each.kind not in EXPECTED_WARNINGS]:
             sys.exit(f"{run.dir} has warnings: {warnings}")
+        if complaints := list(losses.complaints(run)):
+            sys.exit(f"{run.dir}: {'; '.join(complaints)}")
+        lost += len(losses.told(run))
         if left := leftovers(site.root):
             sys.exit(f"{run.dir} left processes behind: {left}")
         print(f"run {runs}: identical; {storm.left} faults to go", flush=True)
@@ -82,6 +86,7 @@ def soak(site, words, count, seed, with_spare):
         tries = storm.dealt[write_behind.FAULT]
         print(f"nodes replaced by the spare: {replaced}")
         print(f"power losses that cut a write behind short: {storm.writes_cut_short} of {tries}")
+        print(f"steps lost with every copy in memory, and told: {lost}")
         if not (replaced and storm.writes_cut_short):
             sys.exit("the soak did not meet both; give it more --faults, or another --seed")
     print(f"{count} faults in {runs} runs: identical weights and curves, no process left")

@@ -475,6 +475,25 @@ class RunFolder:
             return bool(folder.stat())
         return False
 
+    def mark_in_memory(self, attempt: int, step: int) -> None:
+        """Record that keepers hold this step, so that its loss is known even if all of them die."""
+        files.write(self._in_memory_file, str(step).encode(), via=self._drafts_dir(attempt))
+
+    def step_in_memory(self) -> int:
+        """Return the step that is so marked, or 0."""
+        with suppress(FileNotFoundError, ValueError):
+            return int(files.read_bytes(self._in_memory_file))
+        return 0
+
+    def unmark_in_memory(self, attempt: int) -> None:
+        """Remove the mark. Raises OSError if the attempt is fenced."""
+        with suppress(FileNotFoundError):
+            files.move(self._in_memory_file, self._drafts_dir(attempt) / "in-memory")
+
+    @property
+    def _in_memory_file(self) -> Path:
+        return self.dir / "attempts" / ".in-memory"
+
     @property
     def standalone_staging_dir(self) -> Path:
         """The staging folder of a program that runs without a keeper."""

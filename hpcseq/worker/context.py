@@ -32,8 +32,16 @@ def published_before(name: str) -> bytes | None:
     """Return the bytes of a file that the run published, if it has a checkpoint to resume from."""
     if not (own := run()) or not files.exists(own.dir / name):
         return None
-    resumes = own.checkpoints.steps() or (attempt() > 1 and own.has_checkpoint(attempt()))
+    resumes = own.checkpoints.steps() or step_from_memory()
     return files.read_bytes(own.dir / name) if resumes else None
+
+
+def step_from_memory() -> int:
+    """Return the step that this attempt gets from memory, or 0. The disk may not have it yet."""
+    if not (own := run()) or attempt() < 2:
+        return 0
+    step = own.attempt(attempt()).from_step
+    return step if own.may_write_behind(attempt(), step) else 0
 
 
 def attempt() -> int:

@@ -116,7 +116,7 @@ class DivergenceGuard:
         message = ""
         if self._peers.rank == 0:
             self._run.warnings.remove(context.attempt(), "nan_not_repeated")  # now it has
-            saved = self._run.checkpoints.last_finite_step()
+            saved = max(self._run.checkpoints.last_finite_step(), context.step_from_memory())
             kept = f"the last finite checkpoint is that of step {saved}"
             where = _where(culprits, self._peers.size)
             message = f"{_finding(step)}{where}; {kept if saved else 'no finite step is saved'}"

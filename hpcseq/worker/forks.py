@@ -50,7 +50,9 @@ class Start:
 def changed_keys() -> list[str]:
     """Return the keys that a fork changes, for as long as it has saved no checkpoint of its own."""
     run = context.run()
-    mark = Inherited.read(run.checkpoints.path(run.checkpoints.last_step())) if run else None
+    if not run or context.step_from_memory():
+        return []
+    mark = Inherited.read(run.checkpoints.path(run.checkpoints.last_step()))
     return list(mark.changes) if mark else []
 
 

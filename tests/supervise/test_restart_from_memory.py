@@ -37,6 +37,8 @@ def act(step):
             raise NameError("a mistake")
         if action == "ecc":
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        if action == "nan":
+            model[0].weight.grad.fill_(torch.nan)
         if action == "unplug":
             Path(os.environ["HPCSEQ_SCRATCH"], "memory").unlink()
         if action == "pause":
@@ -219,6 +221,39 @@ def test_a_step_that_is_lost_with_its_keeper_is_told_and_trained_again(user, exp
 
 
 @pytest.mark.slow
+def test_a_lost_step_is_not_told_if_a_later_one_is_saved(user, expected):
+    plan = ["seeded", "1:0:7:pause", "1:0:7:die", "2:1:9:pause"]
+    run, keeper = start_with_full_disk(user, *TWO, *python(LARGE), *plan, rank=1)
+    user.paused(run, attempt=2)
+    keeper.kill()
+    assert (resumed_from(user.wait(run)), curve(run)) == ([6, 8], expected("seeded"))
+    assert warnings(run) == []
+
+
+@pytest.mark.slow
+def test_a_step_that_dies_with_all_keepers_of_a_cancelled_run_is_told_at_the_resume(user, expected):
+    plan = ["1:1:7:pause", "1:1:7:die", "2:0:9:pause"]
+    run, keeper = start_with_full_disk(user, *TWO, *python(LARGE), *plan)
+    user.paused(run, attempt=2)
+    until(lambda: (2, "not_durable") in warnings(run))
+    keeper.suspend()
+    folder(run).request_cancel(1)
+    keeper.kill()
+    assert user.wait(run, code=1)["state"] == "cancelled"
+    user("resume", run["id"], "--wait")
+    assert (resumed_from(run), curve(run)) == ([6, 0], expected())
+    assert warnings(run) == [(2, "step_lost")]
+
+
+@pytest.mark.slow
+def test_a_divergence_is_replayed_from_a_step_that_is_only_in_memory(user, expected):
+    plan = ["1:1:7:pause", "1:1:7:die", "2:0:9:nan"]
+    run, _ = start_with_full_disk(user, *TWO, "restart.on_nan=rollback", *python(LARGE), *plan)
+    assert (resumed_from(user.wait(run)), curve(run)) == ([6, 6], expected())
+    assert "the last finite checkpoint is that of step 6" in user.why(run, "message")[1][0]
+
+
+@pytest.mark.slow
 def test_a_keeper_that_has_lost_its_coordinator_writes_the_step_by_itself(user, expected):
     run = user.start(*TWO, *python(LARGE), "seeded", "1:0:7:pause")
     keeper_of(user.paused(run), 0).kill()
@@ -259,16 +294,45 @@ def test_ranks_that_go_back_to_an_older_step_fence_the_write_behind(user, expect
     assert (6 in valid_steps(run), warnings(run)) == (False, [(2, "step_lost")])
 
 
-def test_another_node_gets_the_step_from_a_peer_and_can_write_it(slurm_user, expected):
+def test_another_node_gets_the_step_from_a_peer_and_writes_it_if_the_first_cannot(
+    slurm_user, expected
+):
     plan = ["1:0:7:pause", "1:0:7:die", "2:0:9:pause"]
+    run, _ = start_with_full_disk(slurm_user, *TWO_NODES, *python(LARGE), *plan, rank=1)
+    hosts = [rank["host"] for rank in slurm_user.paused(run, attempt=2)["ranks"]]
+    until(lambda: len(events(run, 2, "write_behind_ended")) == 2)
+    writes = [(each["host"], "error" in each) for each in events(run, 2, "write_behind_ended")]
+    assert (writes, valid_steps(run)) == ([(hosts[1], True), (hosts[0], False)], [6])
+    slurm_user.release(run, attempt=2)
+    assert (resumed_from(slurm_user.wait(run)), curve(run), warnings(run)) == ([6], expected(), [])
+
+
+@pytest.mark.slow
+def test_another_node_writes_its_copy_when_the_writer_is_lost(slurm_user, expected):
+    plan = ["1:0:7:pause", "1:0:7:die", "2:0:7:pause"]  # the write waits for the first step
     run, keeper = start_with_full_disk(slurm_user, *TWO_NODES, *python(LARGE), *plan, rank=1)
     status = slurm_user.paused(run, attempt=2)
-    assert len({rank["host"] for rank in status["ranks"]}) == 2
-    assert holds_memory(keeper) and holds_memory(keeper_of(status, 0))
     keeper.kill()
     assert (resumed_from(slurm_user.wait(run)), curve(run)) == ([6, 6], expected())
     assert events(run, 2, "write_behind_ended")[-1]["host"] == status["ranks"][0]["host"]
     assert warnings(run) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["preempted", "time_limit"])
+def test_a_job_that_is_ending_writes_the_step_while_its_ranks_are_stuck(
+    on_own_cluster, expected, cause
+):
+    user = on_own_cluster("KillWait=5")  # sooner than the write would begin by itself
+    run = user.start(*TWO_NODES, "resources.time=1h", *python(LARGE), "1:1:7:die", "2:1:7:pause")
+    user.paused(run, attempt=2)
+    if cause == "preempted":
+        user.shell("sbatch", "-p", "high", "-N", "3", "--exclusive", "--wrap", "true")
+    else:
+        job = user.shell("squeue", "--me", "-h", "-o%A")
+        user.shell("scontrol", "update", f"JobId={job}", "TimeLimit=1")
+    assert (resumed_from(user.wait(run)), curve(run), warnings(run)) == ([6, 6], expected(), [])
+    assert user.why(run, "cause")[1] == (cause,)
 
 
 @pytest.mark.slow

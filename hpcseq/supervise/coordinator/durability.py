@@ -47,13 +47,11 @@ class Durability:
         self._writer: int | None = None  # a keeper's id
         self._written: messages.Written | None = None  # the answer to the latest order
         self._warned_in: set[int] = set()  # attempts
-        self._warning_thread = ThreadPoolExecutor(1)  # so that none is added after its removal
+        self._file_thread = ThreadPoolExecutor(1)  # so that no file is added after its removal
         group.on_memory = self._note
 
     async def step_to_resume(self) -> int:
         """Return the step that the next attempt gets from memory, or 0 if the disk has the last."""
-        if not self._attempt:
-            await asyncio.to_thread(self._tell_of_earlier_loss)
         self._resumed = await self._take_stock()
         if self._resumed:
             self._release(self._resumed.attempt)
@@ -63,6 +61,8 @@ class Durability:
     async def following(self, attempt: int) -> AsyncIterator[None]:
         """Have the step that the attempt resumes from written, while the block runs."""
         self._attempt = attempt
+        if not self._resumed:
+            self._file_thread.submit(self._review_last_attempt, attempt)
         writing = asyncio.create_task(self._write_behind())
         try:
             yield
@@ -82,12 +82,13 @@ class Durability:
         hosts = list(self._holders(label).values())
         if not may_stay_in_memory(decision, hosts, self._group.clock.now() > self._due_at):
             error = await self._write_now(label)
-            if not await self._take_stock():
-                return 0
+            if await self._take_stock() != label:  # durable, or lost with an older one left
+                return await self.before_close(attempt, foresee)
             if decision.action != "restart":
                 detail = f"step {label.step} could not be written from memory: {error}"
                 await self._warn("step_lost" if attempt.failure else "cannot_save", detail)
-                await self._settle(label)
+                self._release(label.attempt + 1)
+                await self._withdraw_warnings()
                 return 0
         self._release(label.attempt)  # which also stops a write that is about to be fenced
         return label.step
@@ -103,6 +104,7 @@ class Durability:
                     if not self._pending:
                         self._due_at = self._group.clock.now() + self._policy.deadline_s
                     self._pending.append(label)
+                    self._file_thread.submit(self._run.mark_in_memory, self._attempt, label.step)
             case messages.Writing(step, host):
                 self._log.add("write_behind_began", step=step, host=host)
             case messages.Written(attempt, label, host, error):
@@ -128,7 +130,7 @@ class Durability:
         wait_s = max(_SHORTEST_WAIT_S, self._due_at - self._group.clock.now())
         while label in self._pending and self._holders(label):
             error = await self._write(label, wait_s, is_urgent=False)
-            await self._take_stock()
+            await self._settle_durable()  # a loss counts only if the attempt saves no later step
             if label in self._pending and self._holders(label):  # a newer step may have its place
                 self._warned_in.add(self._attempt)
                 await self._warn("not_durable", f"step {label.step} is not on the disk: {error}")
@@ -143,7 +145,7 @@ class Durability:
         return await self._write(label, min(self._policy.deadline_s, left_s), is_urgent=True)
 
     async def _write(self, label: Label, wait_s: float, is_urgent: bool) -> str:
-        """Have a holder write it, or another if that is lost. Return what went wrong, if anything.
+        """Have a holder write it, or another if that fails or is lost. Return the last error.
 
         A write that is under way goes on, and so does one that outlasts `wait_s`.
         """
@@ -153,25 +155,39 @@ class Durability:
         def answer() -> messages.Written | None:
             return self._written if self._written and self._written.label == label else None
 
-        while holders := self._holders(label):
-            self._writer = self._writer if self._writer in holders else min(holders)
-            group.send(messages.WriteBehind(self._attempt, label, self._writer, is_urgent))
+        error, failed = "no keeper holds it any more", set[int]()
+        while holders := self._holders(label).keys() - failed:
+            self._writer = writer = self._writer if self._writer in holders else min(holders)
+            self._written = None
+            group.send(messages.WriteBehind(self._attempt, label, writer, is_urgent))
             await group.until(
                 lambda: answer() or self._writer not in self._holders(label),
                 gives_up_at - group.clock.now(),
             )
             if written := answer():
-                return written.error
-            if group.clock.now() >= gives_up_at:
+                if not (error := written.error):
+                    break
+                failed.add(writer)
+            elif group.clock.now() >= gives_up_at:
                 return f"its write takes longer than checkpoint.deadline={self._policy.deadline}"
-        return "no keeper holds it any more"
+        return error
 
     # Keeping the books
 
     async def _take_stock(self) -> Label | None:
         """Settle the steps that are durable or lost, and return the newest of the others."""
+        await self._settle_durable()
+        lost = []
+        while self._pending and not self._holders(self._pending[-1]):
+            lost.append(self._pending.pop())
+        if lost:
+            await self._warn("step_lost", _LOST.format(lost[0].step))
+            await self._withdraw_warnings()
+        return self._pending[-1] if self._pending else None
+
+    async def _settle_durable(self) -> None:
         if not self._pending:
-            return None
+            return
         resumed, pending = self._resumed, list(self._pending)
         durable_step, is_revoked = await asyncio.to_thread(self._look_at_disk)
         if resumed and is_revoked:  # the ranks have gone back to an older step, and have said so
@@ -179,11 +195,6 @@ class Durability:
         for label in pending:
             if label.step <= durable_step and label in self._pending:
                 await self._settle(label)
-        while self._pending and not self._holders(label := self._pending[-1]):
-            self._pending.pop()
-            await self._warn("step_lost", _LOST.format(label.step))
-            await self._withdraw_warnings()
-        return self._pending[-1] if self._pending else None
 
     def _look_at_disk(self) -> tuple[int, bool]:
         """Return the last durable step, and whether the write of the resumed step is fenced."""
@@ -195,17 +206,30 @@ class Durability:
             return step, False
         return 0, False
 
-    def _tell_of_earlier_loss(self) -> None:
-        """Do the books for a coordinator that died while its attempt's first step was in memory."""
-        run, last = self._run, self._run.last_attempt()
-        if last and last.failure and last.failure.cause == "node_lost":
-            run.warnings.remove(last.number, "not_durable")
-            if last.from_step > run.checkpoints.last_step() and not run.checkpoints.damaged():
-                run.warnings.add(last.number, "step_lost", _LOST.format(last.from_step))
+    def _review_last_attempt(self, attempt: int) -> None:
+        """Have the warnings say what became of a step that was last known to be only in memory.
+
+        Its coordinator may have died with it, or a keeper that counted as lost may have written it.
+        Only now that the last attempt is fenced can neither change.
+        """
+        run, warnings = self._run, self._run.warnings
+        if not (step := run.step_in_memory()):
+            return
+        for each in warnings.read():
+            if each.kind == "not_durable":
+                warnings.remove(each.attempt, "not_durable")
+        if run.attempt(attempt).from_step >= step:
+            warnings.remove(attempt - 1, "step_lost")
+        elif not warnings.has(attempt - 1, "step_lost"):
+            warnings.add(attempt - 1, "step_lost", _LOST.format(step))
+        run.unmark_in_memory(attempt)
 
     async def _settle(self, label: Label) -> None:
         """Free this checkpoint and all older ones."""
         self._release(label.attempt + 1)
+        if not self._pending:
+            with suppress(OSError):  # the next attempt's review removes it then
+                await self._in_order(self._run.unmark_in_memory, self._attempt)
         await self._withdraw_warnings()
 
     def _release(self, before_attempt: int) -> None:
@@ -222,4 +246,4 @@ class Durability:
             self._warned_in.discard(attempt)
 
     async def _in_order(self, change: Callable[..., object], *arguments: object) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._warning_thread, change, *arguments)
+        await asyncio.get_running_loop().run_in_executor(self._file_thread, change, *arguments)

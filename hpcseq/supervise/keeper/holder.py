@@ -132,7 +132,7 @@ class Holder:
 
     async def _write_behind(self, write: _Write) -> None:
         clock, wait_s = AwakeClock(), min(_FIRST_STEP_S, self._config.checkpoint.deadline_s / 4)
-        while not (write.order.is_urgent or self._has_stepped() or clock.now() > wait_s):
+        while not (write.order.is_urgent or self._is_write_due() or clock.now() > wait_s):
             if write.is_abandoned.is_set():
                 return
             await asyncio.sleep(_POLL_S)
@@ -142,8 +142,11 @@ class Holder:
             error = await self._copy_to_disk(self._held, attempt, write.is_abandoned)
         self._report(messages.Written(attempt, label, self._task.allocation.host(), error))
 
-    def _has_stepped(self) -> bool:
-        return self._rank is not None and self._rank.heartbeat.phase > Phase.FIRST_STEP
+    def _is_write_due(self) -> bool:
+        """Return whether the first step is over, or the job is ending and may be killed sooner."""
+        if not (rank := self._rank):
+            return False
+        return rank.heartbeat.phase > Phase.FIRST_STEP or rank.is_stopping.is_set()
 
     async def _copy_to_disk(
         self, held: MemoryCheckpoint, attempt: int, is_abandoned: threading.Event

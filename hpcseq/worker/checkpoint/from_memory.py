@@ -66,6 +66,9 @@ def find(peers: Peers) -> CheckpointFolder | None:
     if not run or context.attempt() < 2 or peers.size == 1:
         return None
     own, offer = _fetch(shared.memory_socket if shared else None)
+    if own and own.label.step != run.attempt(context.attempt()).from_step:  # the disk's is newer
+        own.close()
+        own, offer = None, Offer(offer.node, offer.keeper)
     folder = None
     if peers.any(own is not None):
         offers = peers.broadcast(peers.gather(offer))
@@ -178,9 +181,8 @@ def _await_write_behind(run: RunFolder) -> None:
 
     If it does not, fence that write. The ranks go back to an older step, and cut the metrics there.
     """
-    attempt = context.attempt()
-    step = run.attempt(attempt).from_step
-    if not run.may_write_behind(attempt, step) or run.checkpoints.has(step):
+    attempt, step = context.attempt(), context.step_from_memory()
+    if not step or run.checkpoints.has(step):
         return
     warnings.warn(f"not every rank can get step {step} from memory, so they wait for the disk")
     deadline = time.monotonic() + context.config().checkpoint.deadline_s
