@@ -37,6 +37,9 @@ def act(step):
             raise NameError("a mistake")
         if action == "ecc":
             raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        if action == "kill_keeper":
+            os.kill(os.getppid(), 9)
+            time.sleep(60)
         if action == "nan":
             model[0].weight.grad.fill_(torch.nan)
         if action == "unplug":
@@ -222,10 +225,11 @@ def test_a_step_that_is_lost_with_its_keeper_is_told_and_trained_again(user, exp
 
 @pytest.mark.slow
 def test_a_lost_step_is_not_told_if_a_later_one_is_saved(user, expected):
-    plan = ["seeded", "1:0:7:pause", "1:0:7:die", "2:1:9:pause"]
+    plan = ["seeded", "1:0:7:pause", "1:0:7:die", "2:1:7:pause", "2:1:9:kill_keeper"]
     run, keeper = start_with_full_disk(user, *TWO, *python(LARGE), *plan, rank=1)
     user.paused(run, attempt=2)
-    keeper.kill()
+    keeper.suspend()  # so that its write is still awaited when it dies
+    user.release(run, attempt=2)
     assert (resumed_from(user.wait(run)), curve(run)) == ([6, 8], expected("seeded"))
     assert warnings(run) == []
 
