@@ -327,7 +327,7 @@ def test_another_node_writes_its_copy_when_the_writer_is_lost(slurm_user, expect
 def test_a_job_that_is_ending_writes_the_step_while_its_ranks_are_stuck(
     on_own_cluster, expected, cause
 ):
-    user = on_own_cluster("KillWait=5")  # sooner than the write would begin by itself
+    user = on_own_cluster("KillWait=5")
     run = user.start(*TWO_NODES, "resources.time=1h", *python(LARGE), "1:1:7:die", "2:1:7:pause")
     user.paused(run, attempt=2)
     if cause == "preempted":
@@ -339,6 +339,10 @@ def test_a_job_that_is_ending_writes_the_step_while_its_ranks_are_stuck(
         user.shell("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     assert (resumed_from(user.wait(run)), curve(run), warnings(run)) == ([6, 6], expected(), [])
     assert user.why(run, "cause")[1] == (cause,)
+    if cause == "preempted":  # within Slurm's grace time, at whose end the job requeues itself
+        assert (
+            events(run, 2, "write_behind_began")[0]["time"] < events(run, 2, "requeue")[0]["time"]
+        )
 
 
 @pytest.mark.slow
