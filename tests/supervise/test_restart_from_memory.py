@@ -335,7 +335,7 @@ def test_a_job_that_is_ending_writes_the_step_while_its_ranks_are_stuck(
     else:
         job = user.shell("squeue", "--me", "-h", "-o%A")
         user.shell("scontrol", "update", f"JobId={job}", "TimeLimit=1")
-        until(lambda: folder(run).attempt(2).decision)
+        until(lambda: user.shell("squeue", "--me", "-h", "-tPENDING"))
         user.shell("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     assert (resumed_from(user.wait(run)), curve(run), warnings(run)) == ([6, 6], expected(), [])
     assert user.why(run, "cause")[1] == (cause,)
