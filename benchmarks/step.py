@@ -219,7 +219,7 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--layers", type=int, default=84, help="each has 12 parameter tensors")
     parser.add_argument("--width", type=int, default=32)
-    parser.add_argument("--seconds", type=float, default=165, help="for the whole measurement")
+    parser.add_argument("--seconds", type=float, default=540, help="for the whole measurement")
     parser.add_argument("--driver", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.driver:
