@@ -67,6 +67,7 @@ class Job:
             checkpoints = storage.dir / "run/checkpoints"
             checkpoints.mkdir(parents=True)
             variables |= {"BENCH_CHECKPOINTS": str(checkpoints), "BENCH_EVERY": str(every)}
+            variables["BENCH_STORAGE"] = "slow" if storage.server else "local"
         environment = os.environ | variables
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it would slow every cold start
         self.launched = time.time()

@@ -30,6 +30,8 @@ if workload.IS_SHARDED:
 
 CHECKPOINTS = Path(os.environ["BENCH_CHECKPOINTS"])
 EVERY = int(os.environ["BENCH_EVERY"])  # 0 if the benchmark orders the saves
+# Through a map, the slow file system gives a tenth of what it gives to a plain read.
+IS_LOCAL = os.environ["BENCH_STORAGE"] == "local"
 KEEP = 2
 
 
@@ -48,7 +50,7 @@ def load(folder):
         weights, moments = state["model"], state["optimizer"]
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     else:
-        state = torch.load(folder / "state.pt", mmap=True)
+        state = torch.load(folder / "state.pt", mmap=IS_LOCAL)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
